@@ -1,0 +1,37 @@
+# Each target sets up what it needs, in .venv. SYSTEM_PYTHON is the Python 3.11 or later to build that with.
+SYSTEM_PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+
+.PHONY: run install test lint bench gpu-check clean
+
+run: install  ## train a tiny model on generated alignments; a second call resumes
+	$(BIN)/python pretrain_msa.py --save runs/first
+
+install: .venv/installed
+
+.venv/installed: $(SOURCES)
+	test -x $(BIN)/python || $(SYSTEM_PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.msa
+
+# Uses the machine's own PyTorch, pybind11 and pytest, and needs no network. The peers are timed where installed.
+gpu-check:
+	$(SYSTEM_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
+	$(SYSTEM_PYTHON) setup.py -q build_ext --inplace
+	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks.msa && exit $$status
+
+clean:
+	rm -rf .venv build dist *.egg-info megalite/data/*.so

@@ -1,0 +1,77 @@
+"""Writing checkpoints. One is built under another name, and renamed once its manifest is on the disk."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from megalite.checkpoint.folder import FORMAT_VERSION, LATEST, checkpoint_path, prune
+from megalite.checkpoint.manifest import MANIFEST, STATE, describe_files
+from megalite.checkpoint.tensors import write_tensors
+from megalite.files import partial_name, sync_folder, write_text, writing
+from megalite.messages import UserError
+from megalite.mpu.grid import Axis
+from megalite.mpu.shards import Held
+
+
+def write_checkpoint(
+    run: Path, held: Sequence[Held], state: dict[str, Any], ranks: Axis, may_commit: Callable[[], None] = lambda: None
+) -> None:
+    """Every one of `ranks` calls this. `may_commit` raises if the folder is no longer this job's."""
+    final = checkpoint_path(run, state["iteration"])
+    partial = ranks.gather_objects(partial_name(final))[0]
+    try:
+        with writing(final):
+            parts = ranks.gather_objects(describe_files(write_tensors(partial, held, ranks)))
+            if ranks.rank == 0:
+                files = {name: entry for part in parts for name, entry in part.items()}
+                if not all((partial / name).exists() for name in files):
+                    raise UserError(f"rank 0 cannot see the other ranks' files in {run}. Use a shared file system.")
+                write_text(partial / STATE, json.dumps({"version": FORMAT_VERSION, **state}, indent=1))
+                write_text(
+                    partial / MANIFEST, json.dumps({"files": files | describe_files([partial / STATE])}, indent=1)
+                )
+                sync_folder(partial)
+                may_commit()
+                partial.rename(final)
+                sync_folder(run)
+                write_text(run / LATEST, f"{state['iteration']}\n")
+    except UserError:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+class Saver:
+    """Saves on a thread. Training waits only for the copy to host memory, and for a save that is still under way."""
+
+    def __init__(self, run: Path, keep: int | None, ranks: Axis, may_commit: Callable[[], None]) -> None:
+        self.run, self.keep, self.ranks, self.may_commit = run, keep, ranks, may_commit
+        self.thread: Thread | None = None
+        self.error: Exception | None = None
+
+    def save(self, held: Iterable[Held], state: dict[str, Any]) -> None:
+        self.wait()
+        copies = [one._replace(tensor=one.tensor.to("cpu", copy=True)) for one in held if one.primary]
+        self.thread = Thread(target=self._write, args=(copies, state), name="megalite-save", daemon=True)
+        self.thread.start()
+
+    def _write(self, held: Sequence[Held], state: dict[str, Any]) -> None:
+        try:
+            write_checkpoint(self.run, held, state, self.ranks, self.may_commit)
+            if self.ranks.rank == 0:
+                with writing(self.run):
+                    prune(self.run, self.keep)
+        except Exception as error:
+            self.error = error
+
+    def check(self) -> None:
+        """Raise on the training thread what went wrong on the other."""
+        if self.error is not None:
+            raise self.error
+
+    def wait(self) -> None:
+        if self.thread is not None:
+            self.thread.join()
+        self.check()

@@ -1,0 +1,41 @@
+"""The `megalite` command. Each subcommand is a module with `add_arguments` and `run`, imported only when named."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import megalite
+from megalite.config.flags import Parser
+from megalite.messages import UserError, print_error
+
+COMMANDS = {
+    "preprocess": "index raw files as a dataset",
+    "inspect": "describe a dataset, an alignment file or a checkpoint",
+    "report": "draw the curves of one run or several",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv and argv[0] in COMMANDS:
+            command = import_module(f"megalite.cli.{argv[0].replace('-', '_')}")
+            parser = Parser(prog=f"megalite {argv[0]}", description=command.__doc__)
+            command.add_arguments(parser)
+            command.run(parser.parse(argv[1:]))
+        else:
+            _overview().parse(argv[:1] or ["--help"])
+    except UserError as error:
+        print_error(error)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _overview() -> Parser:
+    parser = Parser(prog="megalite", description="Prepare data, and look at and use what was trained.")
+    parser.add_argument("--version", action="version", version=megalite.__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, text in COMMANDS.items():
+        commands.add_parser(name, help=text)
+    return parser

@@ -1,0 +1,105 @@
+"""The whole configuration of a run: the defaults that depend on other settings, and the checks across settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from megalite.config import schema
+from megalite.config.flags import check_bounds, flag_name
+from megalite.messages import UserError
+
+
+@dataclass(kw_only=True)
+class Config(
+    schema.LayoutConfig,
+    schema.ModelConfig,
+    schema.LengthConfig,
+    schema.OptimizerConfig,
+    schema.SpeedConfig,
+    schema.TokenizerConfig,
+    schema.DataConfig,
+    schema.OutputConfig,
+    schema.MSAConfig,
+):
+    """Each flag as an attribute. `Config(num_layers=2)` builds one with no command line."""
+
+    given: frozenset[str] = frozenset()  # the settings that the user chose, by a flag or by naming a preset
+    model_type: str | None = None  # which of our scripts this is; None for a user's own
+    world_size: int = 1
+    iteration: int = 0
+    tokenizer: Any = field(default=None, repr=False)  # set by the first get_tokenizer()
+    saved_tokenizer: dict[str, Any] | None = field(default=None, repr=False)  # that of the checkpoint being loaded
+
+    def __post_init__(self) -> None:
+        check_bounds(self)
+        self._check_layout()
+        self._check_paths()
+        self._derived: set[str] = set()
+        self._derive()
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.world_size // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+
+    @property
+    def layout(self) -> dict[str, int]:
+        sizes = self.tensor_model_parallel_size, self.pipeline_model_parallel_size, self.data_parallel_size
+        return dict(zip(("tensor", "pipeline", "data", "micro-batch"), (*sizes, self.micro_batch_size), strict=True))
+
+    def adopt(self, saved: Mapping[str, Any]) -> None:
+        """Take a checkpoint's settings wherever the user gave none."""
+        for name, value in saved.items():
+            if name not in self.given:
+                setattr(self, name, value)
+                self._derived.discard(name)
+        self._derive()
+
+    def set_length(self, train_iters: int) -> None:
+        """Fix the number of steps, which `--epochs` leaves open until the data are known."""
+        self.train_iters = train_iters
+        self._derive()
+
+    def _derive(self) -> None:
+        def default(name: str, value: object) -> None:
+            if getattr(self, name) is None or name in self._derived:
+                setattr(self, name, value)
+                self._derived.add(name)
+
+        default("ffn_hidden_size", 4 * self.hidden_size)
+        default("init_method_std", (3 * self.hidden_size) ** -0.5)
+        default("max_position_embeddings", max(1024, self.max_length, self.seq_length))
+        default("max_row_embeddings", max(1024, self.max_aligns))
+        default("eval_max_length", self.max_position_embeddings)
+        default("global_batch_size", self.micro_batch_size * self.data_parallel_size)
+        default("lr_warmup_iters", self.train_iters // 20)
+        default("lr_decay_iters", self.train_iters)
+        if self.global_batch_size % self.data_parallel_size:
+            origin = "" if "global_batch_size" in self.given else " (the checkpoint's)"
+            larger = -(-self.global_batch_size // self.data_parallel_size) * self.data_parallel_size
+            raise UserError(
+                f"--global-batch-size {self.global_batch_size}{origin} is not divisible by the data-parallel size "
+                f"{self.data_parallel_size}. Use a multiple of it, such as {larger}, or another number of processes."
+            )
+        if self.min_lr > self.lr:
+            raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
+
+    def _check_layout(self) -> None:
+        tensor, pipeline = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        if self.world_size % (tensor * pipeline):
+            raise UserError(
+                f"--tensor-model-parallel-size {tensor} x --pipeline-model-parallel-size {pipeline} needs a multiple "
+                f"of {tensor * pipeline} processes, but this job has {self.world_size}. Start it with "
+                f"torchrun --nproc_per_node={tensor * pipeline}."
+            )
+
+    def _check_paths(self) -> None:
+        separate = [name for name in ("train_data_path", "valid_data_path", "test_data_path") if getattr(self, name)]
+        clashes = [("mock_data", name) for name in ["data_path", *separate]] + [("data_path", "train_data_path")]
+        clashes += [("bf16", "fp16"), ("bf16", "fp32"), ("fp16", "fp32")]
+        clashes += [("split", name) for name in separate if "split" in self.given]
+        clashes += [("epochs", "train_iters")] if {"epochs", "train_iters"} <= self.given else []
+        for one, other in clashes:
+            if getattr(self, one) and getattr(self, other):
+                raise UserError(f"{flag_name(one)} and {flag_name(other)} exclude each other. Drop one of them.")
+        if self.finetune and not self.load:
+            raise UserError("--finetune takes its weights from --load, which is missing. Add --load FOLDER.")

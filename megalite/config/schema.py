@@ -1,0 +1,144 @@
+"""Every setting, in groups. The flags, `--help` and the range checks come from these fields."""
+
+from dataclasses import dataclass
+
+from megalite.config.flags import flag
+from megalite.config.presets import PRESETS
+
+TOKENIZER_TYPES = ("MSA", "BertWordPieceLowerCase", "BertWordPieceCase")
+
+
+@dataclass(kw_only=True)
+class LayoutConfig:
+    """layout (changes the speed, not the numbers)"""
+
+    tensor_model_parallel_size: int = flag(1, "ranks that share each layer", least=1)
+    pipeline_model_parallel_size: int = flag(1, "stages that the layers are dealt to", least=1)
+    use_distributed_optimizer: bool = flag(False, "shard optimizer state and master weights over the data ranks")
+    device: str = flag("auto", "where to run; auto takes the GPUs if there are any", choices=("auto", "cpu", "cuda"))
+    distributed_backend: str | None = flag(
+        None, "default: nccl on GPUs, gloo on CPUs; gloo lets ranks share a GPU", choices=("nccl", "gloo")
+    )
+    distributed_timeout_minutes: float = flag(10.0, "end a job whose ranks make no progress for this long", least=0.01)
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """model"""
+
+    preset: str = flag("tiny", "a set of defaults; other flags win over it", choices=tuple(PRESETS))
+    num_layers: int = flag(4, "layers", least=1)
+    hidden_size: int = flag(64, "width of the hidden states", least=1)
+    num_attention_heads: int = flag(4, "attention heads", least=1)
+    ffn_hidden_size: int = flag(None, "width of the MLP (default: 4 x hidden)", least=1)
+    seq_length: int = flag(128, "longest sequence, in tokens; alignments use --max-length instead", least=2)
+    max_position_embeddings: int = flag(None, "size of the position table (default: 1024, or what fits)", least=2)
+    hidden_dropout: float = flag(0.1, "dropout on embeddings and residual branches", least=0, below=1)
+    attention_dropout: float = flag(0.0, "dropout on attention; above 0, layouts give different runs", least=0, below=1)
+    layernorm_epsilon: float = flag(1e-5, "added to the variance in each LayerNorm", least=0)
+    init_method_std: float = flag(None, "spread of the first weights (default: 1 / sqrt(3 x hidden))", least=0)
+
+
+@dataclass(kw_only=True)
+class LengthConfig:
+    """batch and length of the run"""
+
+    micro_batch_size: int = flag(1, "samples in one forward pass", least=1)
+    global_batch_size: int = flag(
+        None, "samples in a step (default: the checkpoint's, else micro-batch x data-parallel size)", least=1
+    )
+    train_iters: int = flag(200, "steps to train for", least=0)
+    epochs: int | None = flag(None, "passes over the training set, in place of --train-iters", least=1)
+    seed: int = flag(1234, "decides weights, samples, masks and dropout")
+    exit_interval: int | None = flag(None, "save and exit at each multiple of this step", least=1)
+    exit_duration_in_mins: float | None = flag(None, "save and exit after this many minutes", least=0)
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    """optimizer"""
+
+    optimizer: str = flag("adam", "adam is AdamW", choices=("adam",))
+    lr: float = flag(3e-3, "peak learning rate", least=0)
+    min_lr: float = flag(0.0, "the rate that the decay ends at", least=0)
+    lr_warmup_iters: int = flag(None, "steps of linear warm-up (default: a twentieth of the run)", least=0)
+    lr_decay_iters: int = flag(None, "the step at which the decay ends (default: the last)", least=0)
+    lr_decay_style: str = flag(
+        "linear", "how the rate falls after warm-up", choices=("constant", "linear", "cosine", "inverse-square-root")
+    )
+    weight_decay: float = flag(0.01, "decoupled weight decay, on matrices only", least=0)
+    clip_grad: float = flag(1.0, "largest gradient norm; 0 turns clipping off", least=0)
+    adam_beta1: float = flag(0.9, "decay of the gradient's mean", least=0, below=1)
+    adam_beta2: float = flag(0.999, "decay of the gradient's square", least=0, below=1)
+    adam_eps: float = flag(1e-8, "added to the update's denominator", least=0)
+    max_skipped_steps: int = flag(5, "stop after this many non-finite steps in a row", least=1)
+
+
+@dataclass(kw_only=True)
+class SpeedConfig:
+    """precision and speed"""
+
+    bf16: bool = flag(False, "bfloat16 with fp32 master weights (the default on a GPU that has it)")
+    fp16: bool = flag(False, "float16 with dynamic loss scaling (the default on other GPUs)")
+    fp32: bool = flag(False, "float32 throughout (the default on a CPU)")
+    initial_loss_scale: float = flag(65536.0, "the loss scale that fp16 starts with", least=1)
+    loss_scale_window: int = flag(1000, "steps without overflow before the loss scale doubles", least=1)
+    compile: bool | None = flag(None, "fuse operations with torch.compile (the default on a GPU)", off="--no-compile")
+    recompute_activations: bool = flag(False, "keep only each layer's input, and run the layer again in backward")
+    num_workers: int = flag(None, "threads that build batches ahead (default: 2 on a GPU, 0 on a CPU)", least=0)
+
+
+@dataclass(kw_only=True)
+class TokenizerConfig:
+    """tokenizer (a preprocessed dataset brings its own)"""
+
+    tokenizer_type: str | None = flag(None, "how the input becomes ids", choices=TOKENIZER_TYPES)
+    vocab_file: str | None = flag(None, "the vocabulary, one token a line")
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """data"""
+
+    data_path: list[str] | None = flag(None, "dataset prefixes, weights and prefixes, or raw files and folders")
+    split: str = flag("969,30,1", "shares of --data-path for training, validation and test")
+    train_data_path: list[str] | None = flag(None, "the training set, in place of --data-path and --split")
+    valid_data_path: list[str] | None = flag(None, "the validation set")
+    test_data_path: list[str] | None = flag(None, "the test set")
+    data_cache_path: str | None = flag(None, "where raw files are indexed (default: ~/.cache/megalite)")
+    data_impl: str = flag("mmap", "datasets are always memory-mapped", choices=("mmap", "infer"))
+    mmap_warmup: bool = flag(False, "read the dataset through once at the start, to fill the page cache")
+    mask_prob: float = flag(0.15, "share of the positions that are masked and scored", least=0, most=1)
+    mock_data: bool = flag(False, "train on generated data (the default with no path)")
+
+
+@dataclass(kw_only=True)
+class OutputConfig:
+    """checkpoints, evaluation and logs"""
+
+    save: str | None = flag(None, "the run's folder; the same command resumes from it")
+    load: str | None = flag(None, "start from another run's folder, or from one checkpoint in it")
+    finetune: bool = flag(False, "take only the weights from --load")
+    skip_train: bool = flag(False, "only evaluate")
+    save_interval: int = flag(1000, "steps between checkpoints", least=1)
+    keep_checkpoints: int | None = flag(None, "keep the newest N and the best by validation loss, not all", least=1)
+    eval_interval: int = flag(1000, "steps between validation passes", least=1)
+    eval_iters: int | None = flag(None, "global batches to evaluate; 0 for none (default: each item once)", least=0)
+    log_interval: int = flag(10, "steps between lines of metrics, which are means over those steps", least=1)
+    tensorboard_dir: str | None = flag(None, "where TensorBoard's files go (default: tensorboard in --save)")
+
+
+@dataclass(kw_only=True)
+class MSAConfig:
+    """alignments"""
+
+    max_tokens: int = flag(2048, "most tokens in a sample, counting each row's [CLS]", least=2, models=["msa"])
+    max_aligns: int = flag(1024, "most rows in a sample", least=1, models=["msa"])
+    max_length: int = flag(64, "most columns in a sample, counting [CLS]", least=2, models=["msa"])
+    max_row_embeddings: int = flag(None, "size of the row table (default: 1024, or what fits)", least=1, models=["msa"])
+    msa_shuffle: bool = flag(False, "take a random subset of the rows, not the first ones", models=["msa"])
+    fake_input: bool = flag(False, "shift positions by 2, as fair-esm does; the data stay real", models=["msa"])
+    attention_save: bool = flag(False, "train nothing, and collect each alignment's row attention", models=["msa"])
+    eval_max_length: int = flag(
+        None, "--attention-save skips wider alignments (default: the position table's size)", least=2, models=["msa"]
+    )

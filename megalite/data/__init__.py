@@ -1,0 +1,1 @@
+"""From files to batches: readers, the indexed dataset, samples and the loader."""

@@ -1,0 +1,110 @@
+"""One rank's micro-batches of each global batch."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from megalite.config import Config
+from megalite.data.preprocess import map_ahead
+from megalite.data.samples import Packed, Samples
+from megalite.keys import derive_key
+
+
+@dataclass
+class MicroBatch:
+    samples: Sequence[int]  # their indices in the split
+    in_step: bool  # every replica runs a micro-batch of this size now, so they may average over each other
+    data: Any  # what forward_step draws; None where it must come by broadcast_data
+
+    @property
+    def num_tokens(self) -> int:
+        """0 for a batch of the user's own that has none of the usual keys."""
+        if isinstance(self.data, Packed):
+            return sum(map(math.prod, self.data.shapes))
+        if not isinstance(self.data, dict):
+            return 0
+        if isinstance(mask := self.data.get("padding_mask"), torch.Tensor):
+            return int(mask.sum())
+        tokens = next((self.data[key] for key in ("text", "tokens", "input_ids") if key in self.data), None)
+        return tokens.numel() if isinstance(tokens, torch.Tensor) else 0
+
+
+@dataclass
+class Batch:
+    samples: range  # of the whole global batch
+    micro_batches: list[MicroBatch]  # this replica's
+
+
+def num_items(dataset: Any) -> int:
+    """The length of one pass over a dataset, ours or the user's."""
+    return 0 if dataset is None else dataset.num_items if isinstance(dataset, Samples) else len(dataset)
+
+
+def batch_ranges(start: int, size: int, epoch: int | None = None) -> Iterator[range]:
+    """Global batches from sample `start` on. Given the length of an epoch, none crosses the end of one."""
+    while True:
+        stop = min(start + size, (start // epoch + 1) * epoch) if epoch else start + size
+        yield range(start, stop)
+        start = stop
+
+
+@dataclass
+class Loader:
+    dataset: Any
+    config: Config
+    device: torch.device
+    replica: int = 0
+    replicas: int = 1
+    draws: bool = True  # False off tensor rank 0, where a Megatron-style script gets its data by broadcast_data
+
+    def batches(self, ranges: Iterable[range]) -> Iterator[Batch]:
+        # A user's dataset may draw from the global generators, so it is read on this thread, seeded for each sample.
+        workers = self.config.num_workers if isinstance(self.dataset, Samples) else 0
+        for batch in map_ahead(self._build, ranges, workers or 0):
+            for micro in batch.micro_batches:
+                if isinstance(micro.data, Packed):
+                    tensors = micro.data.tensors.items()
+                    micro.data.tensors = {name: tensor.to(self.device, non_blocking=True) for name, tensor in tensors}
+            yield batch
+
+    def _build(self, samples: range) -> Batch:
+        dataset = self.dataset
+        alone = isinstance(dataset, Samples) and dataset.one_per_call and not dataset.packed
+        size = 1 if alone or self.config.attention_save else self.config.micro_batch_size
+        mine, longest, shortest = (samples[first :: self.replicas] for first in (self.replica, 0, self.replicas - 1))
+        cuts = [slice(start, start + size) for start in range(0, len(mine), size)]
+        return Batch(
+            samples,
+            [MicroBatch(mine[cut], len(longest[cut]) == len(shortest[cut]), self._collate(mine[cut])) for cut in cuts],
+        )
+
+    def _collate(self, indices: Sequence[int]) -> Any:
+        dataset = self.dataset
+        if isinstance(dataset, Samples) and dataset.packed:
+            packed = dataset.pack([dataset[index] for index in indices])
+            if self.device.type == "cuda":
+                with torch.cuda.device(self.device):  # a new thread would start a context on GPU 0
+                    packed.tensors = {name: tensor.pin_memory() for name, tensor in packed.tensors.items()}
+            return packed
+        return default_collate([self._sample(index) for index in indices]) if self.draws else None
+
+    def _sample(self, index: int) -> Any:
+        if isinstance(self.dataset, Samples):
+            return self.dataset[index]
+        seed_generators(derive_key(self.config.seed, "user sample", index))
+        return self.dataset[index % len(self.dataset)]
+
+
+def seed_generators(key: int) -> None:
+    """Seed the global generators that a user's code may draw from."""
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    torch.default_generator.manual_seed(key)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(key)

@@ -1,0 +1,127 @@
+"""Samples for the MSA Transformer: some rows and columns of one alignment, masked."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from megalite.config import Config, get_args
+from megalite.data.alignments import item_width
+from megalite.data.generated import generate_alignments
+from megalite.data.helpers import native
+from megalite.data.indexed import Corpus
+from megalite.data.samples import Order, Packed, Samples
+from megalite.data.sources import get_tokenizer
+from megalite.data.splits import Datasets, build_splits
+from megalite.messages import UserError, count, notice
+
+FAIR_ESM_SHIFT = 2  # fair-esm's positions start here; --fake-input and the model's table allow for it
+
+
+class MSASamples(Samples):
+    one_per_call = True
+
+    def __init__(self, corpus: Corpus, documents: range, order: Order, config: Config) -> None:
+        self.corpus, self.order, self.config = corpus, order, config
+        self.items: Sequence[int] = range(corpus.bounds[documents.start], corpus.bounds[documents.stop])
+        self.shift = FAIR_ESM_SHIFT if config.fake_input else 0
+        if config.attention_save:
+            self.max_length, self.mask_prob = min(config.eval_max_length, config.max_position_embeddings), 0.0
+            fitting = [item for item in self.items if item_width(corpus[item]) < self.max_length]
+            if skipped := len(self.items) - len(fitting):
+                notice(f"skipping {count(skipped, 'alignment')} over {self.max_length} wide (--eval-max-length).")
+            self.items = fitting
+        else:
+            self.max_length, self.mask_prob = min(config.max_length, config.max_tokens), config.mask_prob
+        super().__init__(len(self.items), f"{corpus.fingerprint}[{documents.start}:{documents.stop}]")
+        if self.items:
+            self[0]  # data of another kind fails here, before any training
+
+    def _item(self, index: int) -> int:
+        return self.items[self.order.item(index, self.num_items)]
+
+    def name(self, index: int) -> str:
+        return self.corpus.name(self._item(index))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        config, item = self.config, self.corpus[self._item(index)]
+        limits = self.max_length, config.max_aligns, config.max_tokens
+        try:
+            tokens, labels, start = native.build_msa_sample(
+                item, self.order.sample_key(index), *limits, config.msa_shuffle, self.mask_prob
+            )
+        except ValueError as error:
+            raise UserError(
+                f"{self.corpus.label}: {self.name(index)} is no alignment: {error}. Preprocess alignment files for "
+                "this model."
+            ) from None
+        rows, columns = tokens.shape
+        scored = labels >= 0
+        return {
+            "text": tokens,
+            "labels": labels,
+            "loss_mask": scored.astype(np.int64),
+            "raw_msa_sample": np.where(scored, labels, tokens)[:, 1:],
+            # A crop from the far end of a long protein takes the last positions that the table has.
+            "offset": max(0, min(start, config.max_position_embeddings - columns - self.shift)),
+            "msa_aligns": rows,
+            "msa_length": columns,
+        }
+
+    def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
+        """`tokens`, `positions` and `rows` are `[tokens]`; `scored` indexes them, and `labels` goes with it."""
+        positions, row_ids = [], []
+        for sample in samples:
+            rows, columns = sample["text"].shape
+            ids = np.arange(columns) + sample["offset"]
+            ids[0] = 0
+            positions.append(np.tile(ids + self.shift, rows))
+            row_ids.append(np.repeat(np.arange(rows), columns))
+        labels = np.concatenate([sample["labels"].ravel() for sample in samples])
+        scored = np.flatnonzero(labels >= 0)
+        arrays = {
+            "tokens": np.concatenate([sample["text"].ravel() for sample in samples]),
+            "positions": np.concatenate(positions),
+            "rows": np.concatenate(row_ids),
+            "scored": scored,
+            "labels": labels[scored],
+        }
+        return Packed(
+            {name: torch.from_numpy(values) for name, values in arrays.items()},
+            [sample["text"].shape for sample in samples],
+            {"lm loss": len(scored), "masked accuracy": len(scored)},
+        )
+
+
+def build_datasets(config: Config, sizes: Sequence[int], packed: bool = True) -> Datasets:
+    """The training, validation and test sets that `config` describes; None for one that has no data."""
+    if "seq_length" in config.given:
+        notice("--seq-length has no effect on alignments: --max-tokens, --max-length and --max-aligns size them.")
+    if config.micro_batch_size > 1 and not packed:
+        notice("this script takes one alignment a call, so --micro-batch-size only sets the default global batch.")
+    for limit, table in [("max-length", "max-position-embeddings"), ("max-aligns", "max-row-embeddings")]:
+        wanted, size = (getattr(config, name.replace("-", "_")) for name in (limit, table))
+        if wanted > size:
+            raise UserError(f"--{limit} {wanted} exceeds the model's table, --{table} {size}. Lower it to {size}.")
+    return build_splits(config, lambda *share: MSASamples(*share, config), generate_alignments, sizes, packed)
+
+
+def build_train_valid_test_datasets(
+    data_prefix: Sequence[str] | str | None,
+    data_impl: str,
+    splits_string: str,
+    train_valid_test_num_samples: Sequence[int],
+    seq_length: int,
+    masked_lm_prob: float,
+    seed: int,
+    skip_warmup: bool,
+) -> Datasets:
+    """Protein-MSA's builder, one alignment a batch. `data_impl` and `seq_length` have no effect here."""
+    get_tokenizer()  # settled before the copy, so that the checkpoint records it
+    config = copy.copy(get_args())
+    config.data_path = [data_prefix] if isinstance(data_prefix, str) else list(data_prefix or [])
+    config.split, config.mask_prob, config.seed = splits_string, masked_lm_prob, seed
+    config.mmap_warmup = not skip_warmup
+    return build_datasets(config, train_valid_test_num_samples, packed=False)

@@ -1,0 +1,36 @@
+"""A dataset, described in a few lines."""
+
+import numpy as np
+
+from megalite.data.alignments import item_width
+from megalite.data.indexed import Corpus
+from megalite.messages import count
+from megalite.tokenizer import restore_tokenizer
+
+_MOST_READ = 2000  # alignments whose shape is looked up
+
+
+def spread(values: np.ndarray) -> str:
+    return f"{values.min():,} to {values.max():,}, median {np.median(values):,.0f}"
+
+
+def summarize(corpus: Corpus) -> str:
+    about = corpus.description.get("tokenizer")
+    items = count(len(corpus), "item")
+    documents = f" in {count(corpus.num_documents, 'document')}" * (corpus.num_documents != len(corpus))
+    lines = [
+        f"dataset {corpus.label}: {items}{documents}, {count(len(corpus.tokens), 'token')} of {corpus.tokens.dtype}",
+        f"  tokenizer: {restore_tokenizer(about) if about else 'not recorded, so training needs the tokenizer flags'}",
+        f"  fingerprint: {corpus.fingerprint}",
+    ]
+    if len(corpus):
+        lines.append(f"  tokens an item: {spread(corpus.lengths)}")
+    if about and about["type"] == "MSA":
+        items_read = np.arange(0, len(corpus), -(-len(corpus) // _MOST_READ))
+        columns = np.array([item_width(corpus[item]) for item in items_read])
+        of = f" (of {len(items_read):,} items)" * (len(items_read) < len(corpus))
+        lines.append(f"  rows: {spread((corpus.lengths[items_read] - 1) // columns)}; columns: {spread(columns)}{of}")
+    if corpus.description:
+        names = [corpus.name(document) for document in range(min(3, corpus.num_documents))]
+        lines.append(f"  names: {', '.join(names)}{', ...' * (corpus.num_documents > 3)}")
+    return "\n".join(lines)

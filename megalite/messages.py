@@ -1,0 +1,48 @@
+"""What megalite says to its user: errors, notices and plain lines, each from one rank."""
+
+import os
+import sys
+from importlib import import_module
+from types import ModuleType
+
+_said: set[str] = set()
+
+
+class UserError(Exception):
+    """A fault that the user can mend. The text names the place, the cause and the mend; no traceback is shown."""
+
+
+def is_rank_0() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def print_rank_0(message: object) -> None:
+    """Print a line once for the whole job."""
+    if is_rank_0():
+        print(message, flush=True)
+
+
+def notice(message: str) -> None:
+    """Tell the user, once, of something that they may not expect."""
+    if message not in _said:
+        _said.add(message)
+        print_rank_0(f"note: {message}")
+
+
+def print_error(message: object) -> None:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+
+
+def count(number: int, noun: str) -> str:
+    """`count(1200, "item")` is "1,200 items"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f'this needs {error.name or module}, which is not installed. In the checkout: pip install -e ".[{extra}]"'
+        ) from None

@@ -1,0 +1,50 @@
+"""Cross-entropy over logits whose vocabulary is split over the tensor ranks. The logits are never gathered."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megalite.mpu.grid import get_grid
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, first_id: int) -> tuple[Tensor, Tensor]:
+        axis = get_grid().tensor
+        local = target - first_id
+        column = local.clamp(0, logits.shape[-1] - 1).unsqueeze(-1)
+        held = column.squeeze(-1) == local
+        local_peak, best = logits.max(-1)
+        peak = axis.all_reduce(local_peak.to(torch.float32, copy=True), dist.ReduceOp.MAX)
+        shifted = logits - peak.unsqueeze(-1)  # fp32
+        chosen = torch.where(held, shifted.gather(-1, column).squeeze(-1), 0)
+        weights = shifted.exp_()
+        correct = (best == local) & (local_peak == peak)
+        total, chosen, correct = axis.all_reduce(torch.stack([weights.sum(-1), chosen, correct.float()]))
+        ctx.save_for_backward(weights, total, column, held)
+        ctx.dtype = logits.dtype
+        ctx.mark_non_differentiable(correct)
+        return total.log() - chosen, correct
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        weights, total, column, held = ctx.saved_tensors
+        result = weights * (grad / total).unsqueeze(-1)
+        return result.scatter_add_(-1, column, -(grad * held).unsqueeze(-1)).to(ctx.dtype), None, None
+
+
+def cross_entropy_and_hits(logits: Tensor, target: Tensor, first_id: int) -> tuple[Tensor, Tensor]:
+    """For each target, the loss, and 1 if it is the likeliest token. `logits` start at the token `first_id`."""
+    return _CrossEntropy.apply(logits, target, first_id)
+
+
+def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) -> Tensor:
+    """The fp32 loss of each target, from this rank's `[..., share of the vocabulary]` logits."""
+    axis = get_grid().tensor
+    widths = torch.zeros(axis.size, dtype=torch.int64)
+    widths[axis.rank] = vocab_parallel_logits.shape[-1]
+    if axis.size > 1:
+        dist.all_reduce(widths, group=axis.host)
+    return cross_entropy_and_hits(vocab_parallel_logits, target, int(widths[: axis.rank].sum()))[0]

@@ -1,0 +1,160 @@
+"""The grid of ranks. Every process group is a slice of it.
+
+Tensor ranks are neighbours, since they talk the most; then come the data-parallel ranks, then the stages. Until
+`initialize_model_parallel` is called, the grid is one rank and needs no process group.
+"""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one along one direction."""
+
+    ranks: tuple[int, ...] = (0,)  # their ranks in the job
+    rank: int = 0  # this one's place among them
+    group: Any = None  # for tensors on the device
+    host: Any = None  # gloo, for what the host needs without waiting for the device
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def share(self, total: int, rank: int | None = None) -> range:
+        """A rank's run of `total` things. The first ranks take one more where they do not divide evenly."""
+        rank = self.rank if rank is None else rank
+        each, extra = divmod(total, self.size)
+        return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, op, self.group)
+        return tensor
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """From the axis's first rank."""
+        if self.size > 1:
+            dist.broadcast(tensor, self.ranks[0], self.group if tensor.is_cuda else self.host)
+        return tensor
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.host)
+        return values
+
+
+@dataclass(frozen=True)
+class Grid:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    world: Axis = Axis()
+    tensor: Axis = Axis()
+    data: Axis = Axis()
+    pipeline: Axis = Axis()  # carries activations
+    pipeline_back: Axis = Axis()  # the same ranks, for gradients: NCCL has no tags to tell the two apart
+    model: Axis = Axis()  # the ranks of one replica
+    ends: Axis = Axis()  # the first and the last stage, which share the tied embedding
+    background: Axis = Axis()  # every rank, for the thread that saves checkpoints
+
+
+_grid = Grid()
+
+
+def get_grid() -> Grid:
+    return _grid
+
+
+def initialize_model_parallel(
+    tensor_model_parallel_size: int = 1,
+    pipeline_model_parallel_size: int = 1,
+    *,
+    device: torch.device | None = None,
+    timeout: timedelta | None = None,
+) -> None:
+    """Create the groups. Every rank calls this, after `torch.distributed.init_process_group`."""
+    global _grid
+    me, on_gloo = dist.get_rank(), dist.get_backend() == "gloo"
+    ranks = torch.arange(dist.get_world_size()).view(pipeline_model_parallel_size, -1, tensor_model_parallel_size)
+
+    def axis(grid: torch.Tensor, *along: int) -> Axis:
+        lines = grid.movedim(along, tuple(range(-len(along), 0))).flatten(-len(along))
+        mine = Axis((me,))
+        for line in lines.reshape(-1, lines.shape[-1]).tolist():
+            group = dist.new_group(line, timeout)
+            host = group if on_gloo else dist.new_group(line, timeout, backend="gloo")
+            if me in line:
+                mine = Axis(tuple(line), line.index(me), group, host)
+        return mine
+
+    staged = pipeline_model_parallel_size > 1
+    _grid = Grid(
+        device or (torch.device("cpu") if on_gloo else torch.device("cuda", torch.cuda.current_device())),
+        world=axis(ranks, 0, 1, 2),
+        tensor=axis(ranks, 2),
+        data=axis(ranks, 1),
+        pipeline=axis(ranks, 0),
+        pipeline_back=axis(ranks, 0) if staged else Axis((me,)),
+        model=axis(ranks, 0, 2),
+        ends=axis(ranks[[0, -1]], 0) if staged else Axis((me,)),
+        background=axis(ranks, 0, 1, 2),
+    )
+
+
+def destroy_model_parallel() -> None:
+    """Go back to a grid of one rank, and close this one's groups."""
+    global _grid
+    old, _grid = _grid, Grid()
+    axes = [axis for axis in vars(old).values() if isinstance(axis, Axis)]
+    for group in dict.fromkeys(group for axis in axes for group in (axis.group, axis.host)):
+        if group is not None and dist.is_initialized():
+            dist.destroy_process_group(group)
+
+
+def get_tensor_model_parallel_group() -> Any:
+    return _grid.tensor.group
+
+
+def get_tensor_model_parallel_rank() -> int:
+    return _grid.tensor.rank
+
+
+def get_tensor_model_parallel_world_size() -> int:
+    return _grid.tensor.size
+
+
+def get_pipeline_model_parallel_group() -> Any:
+    return _grid.pipeline.group
+
+
+def get_pipeline_model_parallel_rank() -> int:
+    return _grid.pipeline.rank
+
+
+def get_pipeline_model_parallel_world_size() -> int:
+    return _grid.pipeline.size
+
+
+def get_data_parallel_group() -> Any:
+    return _grid.data.group
+
+
+def get_data_parallel_rank() -> int:
+    return _grid.data.rank
+
+
+def get_data_parallel_world_size() -> int:
+    return _grid.data.size
+
+
+def is_pipeline_first_stage() -> bool:
+    return _grid.pipeline.rank == 0
+
+
+def is_pipeline_last_stage() -> bool:
+    return _grid.pipeline.rank == _grid.pipeline.size - 1

@@ -1,0 +1,86 @@
+"""The shard record: which rectangle of which whole tensor a rank holds.
+
+Gradient norms, the sharded optimizer and checkpoints all read this one record.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from megalite.messages import UserError
+from megalite.mpu.grid import get_grid
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str  # the same on every layout
+    shape: tuple[int, ...]  # of the whole tensor
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    tied: bool = False  # the first and the last stage both hold it
+
+    @property
+    def split(self) -> bool:
+        """Whether the tensor ranks hold different parts of it. Ask before `rows`."""
+        return self.sizes != self.shape
+
+    @property
+    def primary(self) -> bool:
+        """Whether this is the copy that counts, of those that one replica's ranks hold. Ask before `rows`."""
+        grid = get_grid()
+        return (self.split or grid.tensor.rank == 0) and (not self.tied or grid.pipeline.rank == 0)
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        """`whole[shard.index]` is the rectangle."""
+        return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.sizes, strict=True))
+
+    def rows(self, start: int, stop: int) -> "Shard":
+        offsets, sizes = (self.offsets[0] + start, *self.offsets[1:]), (stop - start, *self.sizes[1:])
+        return dataclasses.replace(self, offsets=offsets, sizes=sizes)
+
+
+class Held(NamedTuple):
+    """A rectangle of a checkpoint, and this rank's tensor for it."""
+
+    shard: Shard
+    tensor: Tensor
+    primary: bool = True  # of the ranks that hold it, this is the one that saves it
+
+
+def split_parameter(whole: Tensor, dim: int) -> nn.Parameter:
+    """This tensor rank's share of `whole` along `dim`, as a parameter that knows its place."""
+    axis = get_grid().tensor
+    if whole.shape[dim] < axis.size:
+        raise UserError(
+            f"a weight of shape {list(whole.shape)} cannot be split {axis.size} ways. Lower "
+            "--tensor-model-parallel-size."
+        )
+    mine = axis.share(whole.shape[dim])
+    parameter = nn.Parameter(whole.narrow(dim, mine.start, len(mine)).clone())
+    offsets = tuple(mine.start if d == dim else 0 for d in range(whole.ndim))
+    parameter.shard = Shard("", tuple(whole.shape), offsets, tuple(parameter.shape))  # type: ignore[attr-defined]
+    return parameter
+
+
+def model_shards(model: nn.Module) -> list[tuple[Shard, Tensor]]:
+    """The record of each of a stage's parameters and lasting buffers. Every stage calls this together.
+
+    A `Stage` names its parts alike on any layout. In another module, two stages may use one name for different
+    things, so there the name says which stage it is on.
+    """
+    pipeline = get_grid().pipeline
+    local = pipeline.size > 1 and not getattr(model, "has_global_names", False)
+    prefix = f"stage{pipeline.rank}of{pipeline.size}." if local else ""
+    lasting = model.state_dict(keep_vars=True)
+    named = [*model.named_parameters(), *((name, buffer) for name, buffer in model.named_buffers() if name in lasting)]
+    stages = pipeline.gather_objects({prefix + name for name, _ in named})
+    tied = stages[0] & stages[-1] if pipeline.size > 1 else set()
+    records = []
+    for name, tensor in named:
+        shape = tuple(tensor.shape) or (1,)
+        shard = getattr(tensor, "shard", None) or Shard("", shape, (0,) * len(shape), shape)
+        records.append((dataclasses.replace(shard, name=prefix + name, tied=prefix + name in tied), tensor))
+    return records

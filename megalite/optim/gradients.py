@@ -1,0 +1,56 @@
+"""Backward passes into the buckets. In a step's last one, each bucket is reduced as soon as it is full."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megalite.messages import UserError
+from megalite.mpu.grid import get_grid
+from megalite.optim.buckets import Bucket
+
+
+class Gradients:
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self.buckets = buckets
+        self.reducing = False
+        self.started = 0  # buckets whose reduction has begun; every replica begins them in the same order
+        for bucket in buckets:
+            for parameter in bucket.parameters:
+                parameter.register_post_accumulate_grad_hook(partial(self._delivered, bucket))
+
+    def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> None:
+        self.reducing = last
+        for bucket in self.buckets:
+            bucket.missing = len(bucket.parameters)
+        if output.requires_grad:
+            output.backward(gradient)
+
+    def _delivered(self, bucket: Bucket, _: Tensor) -> None:
+        if bucket.reduction is not None:
+            raise UserError(
+                "a parameter got a second gradient in one backward pass, after its bucket was sent. Pass "
+                "use_reentrant=False to torch.utils.checkpoint."
+            )
+        bucket.missing -= 1
+        if bucket.missing == 0:
+            bucket.collect()
+            while self.reducing and self.started < len(self.buckets) and self.buckets[self.started].missing <= 0:
+                self.buckets[self.started].start_reduction()
+                self.started += 1
+
+    def reduce(self) -> Tensor:
+        """Finish the step's sums. Over all ranks, the results add up to the squared norm of the whole gradient."""
+        for bucket in self.buckets:
+            if bucket.missing or bucket.empty:  # some parameter went unused, or this replica had no samples
+                bucket.collect()
+        for bucket in self.buckets[self.started :]:
+            bucket.start_reduction()
+        self.started, self.reducing = 0, False
+        squares = torch.zeros((), dtype=torch.float64, device=get_grid().device)
+        for bucket in self.buckets:
+            bucket.finish_reduction()
+            if bucket.primary:
+                squares += bucket.own_grads.dot(bucket.own_grads)
+        return squares

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: the order of a stage's passes, and the transfers between stages."""

@@ -1,0 +1,135 @@
+"""When a rank raises, dies or hangs, the whole job ends soon, and the first cause is shown once."""
+
+import itertools
+import os
+import re
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from megalite.messages import UserError, print_error
+from megalite.mpu.grid import get_grid
+
+_OUT_OF_MEMORY = (
+    "out of memory. These help, and leave the run the same: a lower --micro-batch-size, --recompute-activations, "
+    "--use-distributed-optimizer (with several data-parallel ranks), a higher --tensor-model-parallel-size or "
+    "--pipeline-model-parallel-size. So does a lower --max-tokens or --seq-length, which changes it."
+)
+_LOST_PEER = re.compile(r"gloo|Connection (closed|reset)|Timed out|Broken pipe|NCCL")
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(sysconfig.get_path("stdlib"), "threading.py")))
+_uses = itertools.count()
+
+
+def explain(error: BaseException) -> str | None:
+    """The one message for a failure that needs no traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return _OUT_OF_MEMORY
+    return "interrupted." if isinstance(error, KeyboardInterrupt) else None
+
+
+class Watch:
+    """Guards a job. Ranks talk through the store, which works when the process groups no longer do."""
+
+    def __init__(self, store: dist.Store, before_exit: Callable[[], None]) -> None:
+        self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        # A connection of its own: the main thread may be blocked on the other.
+        self.store = dist.PrefixStore(f"watch/{next(_uses)}", store.clone() if self.ranks > 1 else store)
+        self.before_exit = before_exit
+        self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self.timeout: float | None = None  # seconds; set once training starts, as indexing data may take hours
+        self.last_beat, self.main = time.monotonic(), threading.get_ident()
+        self.done, self.failing = threading.Event(), threading.Lock()
+
+    def beat(self) -> None:
+        self.last_beat = time.monotonic()
+
+    def __enter__(self) -> "Watch":
+        if self.ranks > 1 or self.launcher:
+            threading.Thread(target=self._watch, name="megalite-watch", daemon=True).start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is None:
+            try:
+                get_grid().world.gather_objects(None)  # a rank that is done waits to hear that all are
+            except RuntimeError as late:
+                error, trace = late, late.__traceback__
+        if error is None or isinstance(error, SystemExit):
+            self.done.set()
+        elif self.ranks > 1:
+            self._fail(lambda: self._describe(error), traceback.extract_tb(trace))
+        else:
+            self.done.set()
+            if message := explain(error):
+                print_error(message)
+                raise SystemExit(1) from None
+
+    def _describe(self, error: BaseException) -> str:
+        if message := explain(error):
+            return message
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            return f"rank {self.rank} lost contact with another ({str(error).splitlines()[0]})\n{self._whereabouts()}"
+        return f"rank {self.rank} raised:\n{''.join(traceback.format_exception(error))}"
+
+    def _watch(self) -> None:
+        while not self.done.wait(0.5):
+            if self.launcher and os.getppid() != self.launcher:
+                self._fail(lambda: "torchrun was killed, so its workers stop too.")
+            if self.ranks == 1:
+                continue
+            if self.timeout and time.monotonic() - self.last_beat > self.timeout:
+                cause = f"timed out: no progress in {self.timeout / 60:g} minutes (--distributed-timeout-minutes)."
+                self._fail(lambda: f"{cause}\n{self._whereabouts()}")  # noqa: B023
+            try:
+                failed = self.store.check(["failures"])
+            except RuntimeError:
+                failed = not self.done.wait(1.0)  # the store's host may just have finished first
+            if failed:
+                self._fail(lambda: "lost contact with the job's first node.")
+
+    def _fail(self, describe: Callable[[], str], stack: traceback.StackSummary | None = None) -> NoReturn:
+        """The first rank to come here speaks. The others wait for that, or the launcher might end it mid-sentence."""
+        self.failing.acquire()
+        stack = stack or traceback.extract_stack(sys._current_frames()[self.main])
+        frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)][::-1][:4]
+        place = " < ".join(f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in frames)
+        try:
+            self.store.set(f"place/{self.rank}", place)
+            first = self.store.add("failures", 1) == 1
+        except RuntimeError:
+            first = os.environ.get("LOCAL_RANK", "0") == "0"
+        with suppress(RuntimeError, OSError):
+            if first:
+                print_error(describe())
+                self.store.set("reported", "")
+            self._wait_for(["reported"], 10.0)
+        with suppress(OSError):
+            self.before_exit()
+            sys.stdout.flush()
+        os._exit(1)  # a normal exit would wait on process groups whose peers are gone
+
+    def _wait_for(self, keys: list[str], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _whereabouts(self) -> str:
+        keys, places = [f"place/{rank}" for rank in range(self.ranks)], dict[str, list[str]]()
+        with suppress(RuntimeError):
+            self._wait_for(keys, 2.0)
+            for rank, key in enumerate(keys):
+                place = f"in {self.store.get(key).decode()}" if self.store.check([key]) else "no answer: dead or frozen"
+                places.setdefault(place, []).append(str(rank))
+        return "\n".join(f"  rank {', '.join(ranks)}: {place}" for place, ranks in places.items())

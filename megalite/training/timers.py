@@ -1,0 +1,39 @@
+"""Megatron's named timers. They read the host's clock and never wait for the device."""
+
+import time
+
+from megalite.messages import UserError
+
+
+class Timer:
+    def __init__(self, name: str) -> None:
+        self.name, self.seconds = name, 0.0
+        self.started: float | None = None
+
+    def start(self) -> None:
+        self.started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self.started is None:
+            raise UserError(f"the timer {self.name!r} was stopped, but not started. Call .start() first.")
+        self.seconds, self.started = self.seconds + time.perf_counter() - self.started, None
+
+    def elapsed(self, reset: bool = True) -> float:
+        seconds, self.seconds = self.seconds, 0.0 if reset else self.seconds
+        return seconds
+
+
+class Timers(dict[str, Timer]):
+    def __call__(self, name: str) -> Timer:
+        return self.setdefault(name, Timer(name))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {timer.seconds:.2f} s" for name, timer in self.items())
+
+
+_timers = Timers()
+
+
+def get_timers() -> Timers:
+    """`get_timers()("name")` has `.start()` and `.stop()`. A run prints rank 0's totals when it ends."""
+    return _timers

@@ -1,0 +1,10 @@
+"""Builds the C++ data helper. Everything else is declared in pyproject.toml."""
+
+from glob import glob
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import setup
+
+ParallelCompile().install()
+helper = Pybind11Extension("megalite.data._helpers", sorted(glob("csrc/*.cpp")), depends=glob("csrc/*.h"), cxx_std=17)
+setup(ext_modules=[helper])
