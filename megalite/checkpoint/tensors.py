@@ -4,12 +4,17 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -76,7 +81,7 @@ class TensorReader:
     def __init__(self, folder: Path) -> None:
         self.folder, self.storage = folder, dcp.HuggingFaceStorageReader(str(folder))
         self.metadata = self.storage.read_metadata()
-        self.stored: dict[str, Any] = self.metadata.state_dict_metadata
+        self.stored = cast(dict[str, TensorStorageMetadata], self.metadata.state_dict_metadata)
         self.shapes = {name: tuple(about.size) for name, about in self.stored.items()}
 
     def read_into(self, held: Sequence[Held]) -> None:

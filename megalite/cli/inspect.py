@@ -49,8 +49,9 @@ def _describe_checkpoint(run: Path) -> None:
         "tokenizer": state["tokenizer"] and restore_tokenizer(state["tokenizer"]),
     }
     if state["optimizer"]:
+        steps, samples = state["optimizer"]["steps"], state["progress"]["samples"]
         facts |= {
-            "trained": f"{count(state['optimizer']['steps'], 'step')} on {count(state['progress']['samples'], 'sample')}",
+            "trained": f"{count(steps, 'step')} on {count(samples, 'sample')}",
             "data": state["recipe"]["data"],
             "saved on": ", ".join(f"{name} {ranks}" for name, ranks in state["layout"].items()),
             "validation loss": state["valid_loss"] and f"{state['valid_loss']:.4f}",

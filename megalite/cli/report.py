@@ -21,7 +21,8 @@ _MARKERS = {"valid": "o", "test": "s"}
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>megalite report</title>
 <style>body {{font: 15px system-ui; margin: 2em}} img {{max-width: 100%}} table {{border-collapse: collapse}}
-td, th {{padding: .3em 1em; border-bottom: 1px solid #ddd; text-align: right}} th:first-child {{text-align: left}}</style>
+td, th {{padding: .3em 1em; border-bottom: 1px solid #ddd; text-align: right}}
+th:first-child {{text-align: left}}</style>
 <img alt="The curves of the runs" src="data:image/png;base64,{picture}">
 <h2>Last values</h2>
 <table>{rows}</table></html>

@@ -37,7 +37,8 @@ def parse_args(
         defaults.pop("epochs", None)
     if chosen.keys() & {"bf16", "fp16", "fp32"}:
         defaults |= {"bf16": False, "fp16": False, "fp32": False}
-    values = defaults | chosen | {"given": frozenset(chosen), "world_size": int(os.environ.get("WORLD_SIZE", 1))}
+    values = defaults | chosen
+    values.update(given=frozenset(chosen), world_size=int(os.environ.get("WORLD_SIZE", 1)))
     config = Config(**{name: value for name, value in values.items() if name in known})
     vars(config).update({name: value for name, value in values.items() if name not in known})
     return config

@@ -61,7 +61,8 @@ def add_flags(parser: Parser, group: type, defaults: Mapping[str, Any], model: s
         if kind is bool:
             section.add_argument(name, action="store_true", **options)
             if "off" in about:
-                section.add_argument(about["off"], action="store_false", **options | {"help": f"the reverse of {name}"})
+                options["help"] = f"the reverse of {name}"
+                section.add_argument(about["off"], action="store_false", **options)
         elif get_origin(kind) is list:
             section.add_argument(name, nargs="+", metavar="X", **options)
         elif "choices" in about:

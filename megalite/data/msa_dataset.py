@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,7 @@ def build_datasets(config: Config, sizes: Sequence[int], packed: bool = True) ->
         wanted, size = (getattr(config, name.replace("-", "_")) for name in (limit, table))
         if wanted > size:
             raise UserError(f"--{limit} {wanted} exceeds the model's table, --{table} {size}. Lower it to {size}.")
-    return build_splits(config, lambda *share: MSASamples(*share, config), generate_alignments, sizes, packed)
+    return build_splits(config, partial(MSASamples, config=config), generate_alignments, sizes, packed)
 
 
 def build_train_valid_test_datasets(

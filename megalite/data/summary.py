@@ -27,7 +27,7 @@ def summarize(corpus: Corpus) -> str:
         lines.append(f"  tokens an item: {spread(corpus.lengths)}")
     if about and about["type"] == "MSA":
         items_read = np.arange(0, len(corpus), -(-len(corpus) // _MOST_READ))
-        columns = np.array([item_width(corpus[item]) for item in items_read])
+        columns = np.array([item_width(corpus[item]) for item in items_read.tolist()])
         of = f" (of {len(items_read):,} items)" * (len(items_read) < len(corpus))
         lines.append(f"  rows: {spread((corpus.lengths[items_read] - 1) // columns)}; columns: {spread(columns)}{of}")
     if corpus.description:

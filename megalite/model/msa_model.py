@@ -68,7 +68,7 @@ class MSAEmbedding(nn.Module):
 
 
 class MSAStage(Stage):
-    """Whichever part of the model this rank holds. `score` takes packed micro-batches, and `forward` Megatron's call."""
+    """Whichever part of the model this rank holds. `encode` takes packed micro-batches, `forward` Megatron's call."""
 
     kind = "msa"
     shape_flags = (*transformer.SHAPE_FLAGS, "max_row_embeddings", "layernorm_epsilon", "fake_input")

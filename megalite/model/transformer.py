@@ -99,7 +99,7 @@ class Dropout(nn.Module):
 
 
 class Attention(nn.Module):
-    """The weights of an attention block. QKV is stored as `[heads, 3, head_dim]`, so a rank's heads are a run of rows."""
+    """An attention block's weights. QKV is stored as `[heads, 3, head_dim]`, so a rank's heads are a run of rows."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -82,7 +82,8 @@ class Bucket:
         if self.empty and len(ready) < len(self.sums):
             self.grads.zero_()
         if ready:
-            (torch._foreach_copy_ if self.empty else torch._foreach_add_)(*map(list, zip(*ready, strict=True)))
+            totals, grads = zip(*ready, strict=True)
+            (torch._foreach_copy_ if self.empty else torch._foreach_add_)(totals, grads)
         for parameter in self.parameters:
             parameter.grad = None
         self.empty = False

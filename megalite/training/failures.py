@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -42,7 +42,7 @@ def explain(error: BaseException) -> str | None:
 class Watch:
     """Guards a job. Ranks talk through the store, which works when the process groups no longer do."""
 
-    def __init__(self, store: dist.Store, before_exit: Callable[[], None]) -> None:
+    def __init__(self, store: Any, before_exit: Callable[[], None]) -> None:
         self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         # A connection of its own: the main thread may be blocked on the other.
         self.store = dist.PrefixStore(f"watch/{next(_uses)}", store.clone() if self.ranks > 1 else store)

@@ -25,7 +25,8 @@ class Monitor:
         self.peak = sums["peak"]
         self.speed = dict.fromkeys(("steps", "seconds", "tokens", "flops"), 0.0)  # since the last line, in this process
         print_rank_0(
-            f"model: {count(int(sums['weights']), 'parameter')}; optimizer state {state_bytes / 2**20:,.1f} MiB a rank\n"
+            f"model: {count(int(sums['weights']), 'parameter')}; "
+            f"optimizer state {state_bytes / 2**20:,.1f} MiB a rank\n"
             f"layout: {', '.join(f'{name} {size}' for name, size in config.layout.items())}, global batch "
             f"{config.global_batch_size}; {config.device}, {str(trainer.dtype).removeprefix('torch.')}, "
             f"{'compiled' if config.compile else 'eager'}\n"

@@ -70,8 +70,8 @@ class Trainer:
         optimizer, loss_scale = self.optimizer, self.optimizer.loss_scale
         if not self.model.training:
             self.model.train()
-        totals, scores = self._run(dataset, batch, train=True)
-        totals = self.sum(totals | {"grad squares": optimizer.gradients.reduce(), "stop": stop})
+        mine, scores = self._run(dataset, batch, train=True)
+        totals = self.sum(mine | {"grad squares": optimizer.gradients.reduce(), "stop": stop})
         grad_norm, lr = math.sqrt(totals.pop("grad squares")) / loss_scale.value, optimizer.lr
         loss_is_finite = math.isfinite(totals.pop("loss"))
         if loss_is_finite and math.isfinite(grad_norm):
@@ -89,7 +89,7 @@ class Trainer:
         self.model.eval()
         totals = Counter[str]()
         for batch in self.batches(dataset, (samples[start : start + size] for start in samples[::size])):
-            totals.update(self.sum(self._run(dataset, batch, train=False)[0] | {"stop": stop()}))  # type: ignore[arg-type]
+            totals.update(self.sum(self._run(dataset, batch, train=False)[0] | {"stop": stop()}))
             if totals["stop"]:
                 return None
         return means(totals)
