@@ -47,6 +47,22 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return self.held[write_item.index.fqn].tensor
 
 
+class _Writer(dcp.HuggingFaceStorageWriter):
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        """Deal each rank's rectangles to files of a bounded size."""
+        plans = super().prepare_global_plan(plans)
+        for plan in plans:
+            files, file, size = {}, 1, 0
+            for item in plan.items:
+                assert item.tensor_data
+                added = math.prod(item.tensor_data.chunk.sizes) * item.tensor_data.properties.dtype.itemsize
+                if size and size + added > _FILE_BYTES:
+                    file, size = file + 1, 0
+                files[item.index.fqn], size = file, size + added
+            plan.storage_data["fqn_to_index_mapping"] = files
+        return plans
+
+
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, held: Sequence[Held]) -> None:
         super().__init__()
@@ -58,12 +74,7 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 def write_tensors(folder: Path, held: Sequence[Held], ranks: Axis) -> list[Path]:
     """Every one of `ranks` calls this, with host tensors that share no memory. Returns the files that it wrote."""
-    files, file, size = {}, 1, 0
-    for shard, tensor, _ in held:
-        if size and size + tensor.nbytes > _FILE_BYTES:
-            file, size = file + 1, 0
-        files[shard.name], size = file, size + tensor.nbytes
-    writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    writer = _Writer(str(folder), save_distributed=True)
     writer.per_thread_copy_ahead = 0  # or it would open a CUDA stream, on GPU 0
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:

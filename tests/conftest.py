@@ -1,0 +1,75 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from megalite.cli import main
+from tests.jobs import ROOT
+
+_needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=_needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Raw files are indexed in a folder of the tests' own. Downloaded models stay where they are."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(home, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = ROOT / os.environ.get("MEGALITE_TEST_DATA", "../shared/data")
+    if not folder.is_dir():
+        pytest.skip("the real data are not here: set MEGALITE_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def alignments(tmp_path_factory):
+    """A folder of 23 small alignments, no two of one shape; the first has one row, and the second one column."""
+    folder, random = tmp_path_factory.mktemp("alignments"), np.random.default_rng(0)
+    letters = np.array(list("ACDEFGHIKLMNPQRSTVWY-"))
+    for number in range(23):
+        rows, columns = 1 + number * 5 % 11, 1 if number == 1 else 5 + number
+        query = random.integers(20, size=columns)
+        ids = np.where(random.random((rows, columns)) < 0.25, random.integers(21, size=(rows, columns)), query)
+        ids[0] = query
+        text = "".join(f">row{i}\n{''.join(row)}\n" for i, row in enumerate(letters[ids]))
+        (folder / f"family{number:02}.a3m").write_text(text)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_msa(alignments):
+    """The flags of a model that takes a step in a few milliseconds."""
+    return (
+        f"--data-path {alignments} --split 14,7,2 --num-layers 4 --hidden-size 16 --max-tokens 128 --max-length 20 "
+        "--msa-shuffle --global-batch-size 4 --train-iters 12 --log-interval 1 --fp32 --no-compile"
+    )
+
+
+@pytest.fixture
+def megalite(capsys):
+    """Runs the `megalite` command and gives its output. With `fails`, that must be one error with those parts."""
+
+    def run(*words, fails=()):
+        capsys.readouterr()
+        if not fails:
+            main(list(map(str, words)))
+            return "".join(capsys.readouterr())
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, words)))
+        message = capsys.readouterr().err
+        assert stopped.value.code == 1 and message.count("error: ") == 1
+        for part in fails:
+            assert str(part) in message
+        return message
+
+    return run

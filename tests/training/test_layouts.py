@@ -1,0 +1,169 @@
+"""Any layout is the same run: each is compared with one process."""
+
+import functools
+
+import pytest
+import torch
+
+from megalite import read_history
+from megalite.mpu import mappings
+from megalite.optim import buckets
+from tests.jobs import curve, saved_tensors, timeless, train
+
+SHARDED, RECOMPUTED = "--use-distributed-optimizer", "--recompute-activations"
+BOTH = f"{SHARDED} {RECOMPUTED}"
+MODELS = {"msa": "pretrain_msa.py"}
+
+
+def layout(tensor=1, pipeline=1, data=1, micro=1, flags=""):
+    name = f"{tensor}x{pipeline}x{data}-micro{micro}" + "-sharded" * (SHARDED in flags) + "-recomputed" * (RECOMPUTED in flags)
+    return name, {"tensor": tensor, "pipeline": pipeline, "data": data}, f"--micro-batch-size {micro} {flags}"
+
+
+EVERY_LAYOUT = [
+    layout(micro=4),
+    layout(micro=3, flags=BOTH),  # a shorter last micro-batch
+    layout(tensor=2),
+    layout(tensor=4, micro=4, flags=RECOMPUTED),
+    layout(pipeline=2, flags=RECOMPUTED),
+    layout(pipeline=3),  # does not divide the layers
+    layout(pipeline=4, micro=4),  # fewer micro-batches than stages
+    layout(data=2, micro=4),
+    layout(data=2, flags=SHARDED),
+    layout(data=4),
+    layout(data=4, micro=4, flags=BOTH),
+    layout(2, 2, 2),
+    layout(2, 2, 2, micro=4, flags=BOTH),
+]
+FEW_LAYOUTS = [layout(tensor=4, micro=3), layout(pipeline=3, flags=RECOMPUTED), layout(2, 2, 2, micro=4, flags=BOTH)]
+
+
+class Runs:
+    """One model's runs, and the single-process run that they must match."""
+
+    def __init__(self, script, flags, device, folder):
+        self.script, self.flags, self.device, self.folder = script, f"{flags} --eval-interval 6", device, folder
+
+    def train(self, run, flags="", **options):
+        return train(self.script, run, self.flags, flags, device=self.device, **options)
+
+    @functools.cached_property
+    def reference(self):
+        self.train(self.folder, "--save-interval 1")
+        return self.folder
+
+    def check(self, run):
+        ours, theirs = timeless(run), timeless(self.reference)
+        assert len(curve(run, "grad norm")) == 12 and [line.keys() for line in ours] == [line.keys() for line in theirs]
+        for line, expected in zip(ours, theirs, strict=True):
+            for name, value in expected.items():
+                tolerance = {"rel": 1e-3} if name == "grad norm" else {"abs": 1e-4}
+                assert line[name] == pytest.approx(value, **tolerance), (name, line["iteration"])
+
+    def check_gradients(self, run):
+        """After one step, Adam's first moment is a tenth of the clipped gradient, in global coordinates."""
+        ours, theirs = (saved_tensors(folder / "iter_0000001", "exp_avg.") for folder in (run, self.reference))
+        assert ours.keys() == theirs.keys()
+        for name, expected in theirs.items():
+            assert (ours[name] - expected).norm() <= 1e-4 * expected.norm() + 1e-8, name
+
+
+@pytest.fixture(scope="module")
+def runs_of(request, device, tmp_path_factory):
+    @functools.cache
+    def runs(model):
+        return Runs(MODELS[model], request.getfixturevalue(f"small_{model}"), device, tmp_path_factory.mktemp(model))
+
+    return runs
+
+
+CASES = [(model, *one) for model in MODELS for one in (EVERY_LAYOUT if model == "msa" else FEW_LAYOUTS)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]}-{case[1]}")
+def test_losses_norms_and_every_gradient_are_one_process_s(runs_of, case, tmp_path):
+    model, _, sizes, flags = case
+    runs = runs_of(model)
+    if runs.device == "cuda" and sizes["data"] * sizes["pipeline"] * sizes["tensor"] not in (1, 8):
+        pytest.skip("on a GPU, the layouts of one and of eight ranks stand for the others")
+    runs.train(tmp_path, f"{flags} --save-interval 1", **sizes)
+    runs.check(tmp_path)
+    runs.check_gradients(tmp_path)
+
+
+def drop_the_tensor_all_reduce_of_backward():
+    mappings.copy_to_tensor_model_parallel_region.__code__ = (lambda x: x).__code__
+
+
+def drop_the_data_all_reduce():
+    buckets.Bucket.start_reduction = lambda self: None
+
+
+def drop_the_tied_all_reduce():
+    finish = buckets.Bucket.finish_reduction
+
+    def untied(self):
+        self.tied = False
+        finish(self)
+
+    buckets.Bucket.finish_reduction = untied
+
+
+@pytest.mark.parametrize("device", ["cpu"], scope="session")
+@pytest.mark.parametrize(
+    ("axis", "patch"),
+    [
+        ("tensor", drop_the_tensor_all_reduce_of_backward),
+        ("data", drop_the_data_all_reduce),
+        ("pipeline", drop_the_tied_all_reduce),
+    ],
+)
+def test_the_checks_fail_when_an_all_reduce_is_taken_out(runs_of, axis, patch, tmp_path):
+    runs = runs_of("msa")
+    runs.train(tmp_path, "--save-interval 1", patch=patch, **{axis: 2})
+    for check in (runs.check, runs.check_gradients):
+        with pytest.raises(AssertionError):
+            check(tmp_path)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_run_resumed_on_a_second_and_a_third_layout_is_the_unbroken_run(runs_of, model, tmp_path):
+    runs = runs_of(model)
+    runs.train(tmp_path, f"--exit-interval 4 {SHARDED}", tensor=2, data=2)
+    assert "resumed from" in runs.train(tmp_path, "--exit-interval 4 --micro-batch-size 2", pipeline=3)
+    assert "at iteration 8" in runs.train(tmp_path, SHARDED, data=4)
+    runs.check(tmp_path)
+
+
+@pytest.mark.parametrize("device", ["cpu"], scope="session")
+def test_on_an_unchanged_layout_a_resumed_run_is_the_same_bit_for_bit(runs_of, tmp_path):
+    runs, flags = runs_of("msa"), f"{SHARDED} --log-interval 3"
+    runs.train(tmp_path / "whole", flags, pipeline=2, data=2)
+    runs.train(tmp_path / "cut", f"{flags} --exit-interval 7", pipeline=2, data=2)
+    runs.train(tmp_path / "cut", flags, pipeline=2, data=2)
+    assert [line for line in timeless(tmp_path / "cut")] == timeless(tmp_path / "whole")
+    whole, cut = saved_tensors(tmp_path / "whole"), saved_tensors(tmp_path / "cut")
+    assert all(torch.equal(whole[name], cut[name]) for name in whole)
+
+
+def test_fp16_skips_a_step_on_all_ranks_and_the_schedule_waits(runs_of, tmp_path):
+    flags = "--fp16 --initial-loss-scale 4194304 --loss-scale-window 100 --lr-warmup-iters 10 --lr 0.001"
+    runs = runs_of("msa")
+    words = runs.flags.replace("--fp32", "")
+    for _ in range(2):
+        train(runs.script, tmp_path, words, flags, SHARDED, "--exit-interval 6", pipeline=2, data=2, device=runs.device)
+    scale, steps = 4194304, 0
+    for line in (line for line in read_history(tmp_path) if line["split"] == "train"):
+        assert line["learning rate"] == pytest.approx(0.001 * min(10, steps + 1) / 10)
+        scale, steps = (scale / 2, steps) if "skipped steps" in line else (scale, steps + 1)
+        assert line["loss scale"] == scale
+    assert 0 < steps < 12
+
+
+@pytest.mark.parametrize("precision", ["--bf16", "--fp16"])
+def test_half_precision_follows_fp32(runs_of, precision, tmp_path):
+    runs = runs_of("msa")
+    flags = runs.flags.replace("--fp32", f"{precision} --initial-loss-scale 256")
+    train(runs.script, tmp_path, flags, device=runs.device)
+    assert curve(tmp_path) == pytest.approx(curve(runs.reference), abs=0.03)
+    assert {tensor.dtype for tensor in saved_tensors(tmp_path).values()} == {torch.float32}
