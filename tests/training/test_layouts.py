@@ -16,7 +16,11 @@ MODELS = {"msa": "pretrain_msa.py"}
 
 
 def layout(tensor=1, pipeline=1, data=1, micro=1, flags=""):
-    name = f"{tensor}x{pipeline}x{data}-micro{micro}" + "-sharded" * (SHARDED in flags) + "-recomputed" * (RECOMPUTED in flags)
+    name = (
+        f"{tensor}x{pipeline}x{data}-micro{micro}"
+        + "-sharded" * (SHARDED in flags)
+        + "-recomputed" * (RECOMPUTED in flags)
+    )
     return name, {"tensor": tensor, "pipeline": pipeline, "data": data}, f"--micro-batch-size {micro} {flags}"
 
 

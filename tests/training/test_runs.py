@@ -1,0 +1,117 @@
+"""Starting, refusing, evaluating and recording a run."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+from megalite import UserError, read_history
+from megalite.config import Config, parse_args
+from megalite.training.job import too_few_gpus
+from tests.jobs import curve, saved_tensors, start, train
+
+MSA = "pretrain_msa.py"
+
+
+@pytest.fixture(scope="module")
+def trained(small_msa, tmp_path_factory):
+    run = tmp_path_factory.mktemp("trained")
+    assert "starting anew" in train(MSA, run, small_msa, "--eval-interval 4 --save-interval 4")
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes", "parts"),
+    [
+        ("--data-path no/such.a3m", {"data": 2}, ["no/such.a3m", "no such file"]),
+        ("--num-attention-heads 4", {"tensor": 3}, ["--num-attention-heads 4", "--tensor-model-parallel-size 3"]),
+        ("--global-batch-size 3", {"data": 2}, ["--global-batch-size 3", "data-parallel size 2"]),
+        ("--num-layers 1", {"pipeline": 2}, ["--num-layers 1", "fewer stages"]),
+        ("--tensor-model-parallel-size 2", {}, ["torchrun --nproc_per_node=2"]),
+        ("--hiden-size 8", {"data": 2}, ["did you mean --hidden-size?"]),
+        ("--hidden-dropout 1", {}, ["--hidden-dropout is 1.0", "below 1"]),
+        ("--load no/run", {}, ["no/run does not exist"]),
+    ],
+)
+def test_bad_flags_get_one_message_before_any_training(small_msa, flags, sizes, parts):
+    assert "iteration" not in start(MSA, small_msa, flags, **sizes).fails_with(*parts).output
+
+
+def test_a_ragged_alignment_gets_one_message(tmp_path):
+    (tmp_path / "ragged.a3m").write_text(">query\nMKVLW\n>short\nMKV\n")
+    start(MSA, "--data-path", tmp_path, tensor=2).fails_with("ragged.a3m, line 3", "3 columns, but the first has 5")
+
+
+@pytest.mark.parametrize(("gpus", "first"), [(1, "1 x.py --tensor-model-parallel-size 1"), (7, "6 x.py\n")])
+def test_too_few_gpus_get_the_commands_that_work(gpus, first):
+    message = too_few_gpus(Config(world_size=8, tensor_model_parallel_size=2), gpus, 8, ["x.py"])
+    assert f"--nproc_per_node={first}" in message and "--nproc_per_node=8 x.py --device cpu" in message
+
+
+def test_flags_win_over_a_preset_and_that_over_a_script_s_defaults():
+    config = parse_args(["--lr", "1", "--preset", "paper", "--lr", "2"], None, {"num_layers": 3, "seed": 5})
+    assert (config.lr, config.num_layers, config.seed, config.ffn_hidden_size) == (2, 12, 5, 3072)
+    with pytest.raises(UserError, match="--bf16 and --fp32 exclude"):
+        parse_args(["--bf16", "--fp32"])
+
+
+def test_the_run_s_folder_has_its_records(trained):
+    lines = read_history(trained)
+    assert (trained / "latest_checkpointed_iteration.txt").read_text() == "12\n" and lines[-1]["split"] == "valid"
+    assert {"lm loss", "masked accuracy", "grad norm", "learning rate", "tokens per second", "MFU"} <= lines[0].keys()
+    with (trained / "metrics.csv").open() as file:
+        assert [float(row["lm loss"]) for row in csv.DictReader(file)] == [line["lm loss"] for line in lines]
+    assert json.loads((trained / "run.json").read_text())["layout"]["tensor"] == 1
+    assert {file.suffix for file in (trained / "iter_0000012").iterdir()} == {".json", ".safetensors"}
+
+
+def test_a_finished_run_is_left_as_it_is(trained, small_msa, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    assert "nothing is left to train" in train(MSA, run, small_msa)
+    assert read_history(run) == read_history(trained)
+
+
+def test_evaluation_scores_each_item_once_whatever_the_batch(trained, small_msa, tmp_path):
+    train(MSA, tmp_path, small_msa, "--skip-train --global-batch-size 6 --load", trained, data=3)
+    assert curve(tmp_path, split="valid")[12] == pytest.approx(curve(trained, split="valid")[12], abs=1e-5)
+    assert not list(tmp_path.glob("iter_*"))
+
+
+def test_finetuning_takes_the_weights_alone(trained, alignments, tmp_path):
+    train(MSA, tmp_path, "--finetune --train-iters 0 --data-path", alignments, "--load", trained, tensor=2)
+    theirs, ours = saved_tensors(trained, "model."), saved_tensors(tmp_path)
+    assert all(ours[f"model.{name}"].equal(theirs[name]) and not ours[f"exp_avg.{name}"].any() for name in theirs)
+
+
+def test_a_checkpoint_of_another_size_is_refused_with_both_values(trained, small_msa):
+    start(MSA, small_msa, "--hidden-size 32 --load", trained).fails_with("--hidden-size is 16 there and 32 here")
+
+
+def test_a_resumed_run_says_what_changed(trained, small_msa):
+    job = start(MSA, small_msa, "--seed 9 --global-batch-size 2 --split 10,11,2 --load", trained / "iter_0000008")
+    for change in ("--seed changed from 1234 to 9", "--global-batch-size changed from 4 to 2", "data changed from 14"):
+        assert change in job.succeeds().output
+
+
+def test_an_epoch_is_each_item_once(alignments, tmp_path):
+    flags = "--split 14,7,2 --epochs 2 --global-batch-size 4 --hidden-size 16 --data-path"
+    train(MSA, tmp_path, flags, alignments, data=4)
+    assert json.loads((tmp_path / "iter_0000008/state.json").read_text())["progress"]["samples"] == 28
+
+
+def test_the_newest_checkpoints_and_the_best_are_kept(small_msa, tmp_path):
+    flags = "--keep-checkpoints 2 --save-interval 1 --eval-interval 1 --lr 3 --lr-warmup-iters 400"
+    train(MSA, tmp_path, small_msa, flags, "--train-iters 30 --lr-decay-style constant")
+    losses = curve(tmp_path, split="valid")
+    best = min(losses, key=losses.get)
+    assert best < 29 and sorted(int(path.name[5:]) for path in tmp_path.glob("iter_*")) == [best, 29, 30]
+    assert (tmp_path / "best_checkpointed_iteration.txt").read_text() == f"{best}\n"
+
+
+def test_a_small_model_beats_the_column_profile_on_real_families(real_data, tmp_path):
+    families = real_data / "protein/families"
+    flags = "--num-layers 2 --hidden-size 64 --max-tokens 2048 --max-length 64 --msa-shuffle --lr 3e-3"
+    paths = "--train-data-path", families / "train", "--valid-data-path", families / "valid"
+    train(MSA, tmp_path, flags, "--train-iters 1000", *paths)
+    assert curve(tmp_path, split="valid")[1000] < 1.9
