@@ -25,13 +25,13 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m benchmarks.msa
+	$(BIN)/python -m benchmarks
 
 # Uses the machine's own PyTorch, pybind11 and pytest, and needs no network. The peers are timed where installed.
 gpu-check:
 	$(SYSTEM_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
 	$(SYSTEM_PYTHON) setup.py -q build_ext --inplace
-	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks.msa && exit $$status
+	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks --minutes 3.5 && exit $$status
 
 clean:
 	rm -rf .venv build dist *.egg-info megalite/data/*.so

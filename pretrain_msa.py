@@ -12,6 +12,8 @@ from megalite.model import MSAStage
 from megalite.model.transformer import Collector
 from megalite.training import Sums, pretrain
 
+DEFAULTS = {"model_type": "msa"}
+
 
 def train_valid_test_datasets_provider(num_samples: list[int]) -> tuple[Any, Any, Any]:
     """Packed: a micro-batch is several alignments end to end, and every rank builds its own copy."""
@@ -33,8 +35,7 @@ def forward_step(data_iterator: Iterator[Any], model: MSAStage, input_tensor: Te
 
 
 def main(argv: list[str] | None = None) -> None:
-    defaults = {"model_type": "msa"}
-    pretrain(train_valid_test_datasets_provider, model_provider, forward_step, args_defaults=defaults, argv=argv)
+    pretrain(train_valid_test_datasets_provider, model_provider, forward_step, args_defaults=DEFAULTS, argv=argv)
     if get_args().attention_save:
         Collector.dump(Path(get_args().save or ".", "attention"))
 

@@ -1,6 +1,5 @@
 """One rank's micro-batches of each global batch."""
 
-import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ class MicroBatch:
     def num_tokens(self) -> int:
         """0 for a batch of the user's own that has none of the usual keys."""
         if isinstance(self.data, Packed):
-            return sum(map(math.prod, self.data.shapes))
+            return self.data.num_tokens
         if not isinstance(self.data, dict):
             return 0
         if isinstance(mask := self.data.get("padding_mask"), torch.Tensor):

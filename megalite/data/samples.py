@@ -1,6 +1,7 @@
 """Datasets in which sample `i` is a pure function of the seed and `i`, so that a run's position is one integer."""
 
 import bisect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ class Packed:
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.tensors[name]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(map(math.prod, self.shapes))
 
 
 class Samples(ABC):

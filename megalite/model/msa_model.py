@@ -1,7 +1,5 @@
 """The MSA Transformer (Rao et al. 2021)."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -155,7 +153,7 @@ class MSAStage(Stage):
         """Forward and backward, in matmuls. What the last layer skips does not count."""
         width, mlp = self.config.hidden_size, 2 * self.config.ffn_hidden_size
         layer = sum(rows * columns * (8 * width + mlp + 2 * (rows + columns)) for rows, columns in batch.shapes)
-        skipped = (sum(map(math.prod, batch.shapes)) - outputs) * (width + mlp)
+        skipped = (batch.num_tokens - outputs) * (width + mlp)
         head = outputs * (width + self.tokens.num_embeddings) if self.last else 0
         return 6.0 * width * (len(self.layers) * layer - skipped + head)
 

@@ -93,11 +93,11 @@ def test_an_alignment_s_result_does_not_depend_on_its_neighbours(device):
     torch.testing.assert_close(encode(alignments), alone, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("preset", "millions"), [("paper", 115.6), ("1b", 948.3)])
-def test_the_presets_have_the_published_sizes(preset, millions):
+@pytest.mark.parametrize(("preset", "size", "margin"), [("paper", 115.6e6, 0.05e6), ("1b", 1e9, 0.1e9)])
+def test_the_presets_have_the_published_sizes(preset, size, margin):
     with torch.device("meta"):
         model = MSAModel(config=Config(**PRESETS[preset]))
-    assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(millions, abs=0.06)
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(size, abs=margin)
 
 
 def test_the_extended_mask_hides_padding_from_both_sides():

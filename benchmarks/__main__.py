@@ -1,0 +1,81 @@
+"""Whole training steps beside the peers', on whichever device is here: `python -m benchmarks [CASE...]`."""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import msa
+from benchmarks.harness import Case, Result, measure
+from megalite.messages import require
+
+CASES = {case.name: case for module in (msa,) for case in module.CASES}
+_HEAD = "| | tokens a second | ratio | MFU | of the matmul rate | peak memory | first step |\n|---|" + "---:|" * 6
+
+
+def run(case: Case, seconds: float, deadline: float) -> dict[str, Result]:
+    results = {}
+    for name, compiled in reversed(case.contenders):
+        label = f"{name}, {'compiled' if compiled else 'eager'}"
+        if time.monotonic() > deadline:
+            print(f"{case.name}: {label} is not timed, for lack of --minutes")
+            continue
+        try:
+            results[label] = measure(case, name, compiled, seconds)
+        except (ImportError, torch.OutOfMemoryError) as error:
+            print(f"{case.name}: {label} is not timed: {str(error).splitlines()[0]}")
+    return dict(reversed(results.items()))
+
+
+def table(results: dict[str, Result]) -> str:
+    """Every contender is credited with megalite's FLOPs a token, which leave out the work that it skips."""
+    first, work = next(iter(results.values())), max(result.flops_per_token for result in results.values())
+    peak = max(result.peak_flops for result in results.values())
+    matmul = max(result.matmul_flops for result in results.values())
+    lines = [_HEAD]
+    for label, result in results.items():
+        rate = result.tokens_per_second
+        lines.append(
+            f"| {label} | {rate:,.0f} | {rate / first.tokens_per_second:.2f} | {rate * work / peak:.0%} | "
+            f"{rate * work / matmul:.0%} | {result.peak_bytes / 2**30:.2f} GiB | {result.first_step:.1f} s |"
+        )
+    return "\n".join(lines)
+
+
+def draw(cases: dict[str, dict[str, Result]], path: Path) -> None:
+    figure = require("matplotlib.figure", "plots").Figure((7, 0.3 + 1.7 * len(cases)), layout="constrained")
+    for (name, results), axes in zip(cases.items(), figure.subplots(len(cases), squeeze=False)[:, 0], strict=True):
+        colors = ["C0" if label.startswith("megalite") else "silver" for label in results]
+        bars = axes.barh(list(results), [result.tokens_per_second for result in results.values()], color=colors)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set(title=f"{name}: tokens a second", xticks=[], xmargin=0.15, frame_on=False)
+        axes.invert_yaxis()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all for this device)")
+    parser.add_argument("--seconds", type=float, default=3 if device == "cuda" else 15, help="to time each for")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no contender after this long")
+    parser.add_argument("--chart", type=Path, default=Path("runs/benchmarks.png"), help="where the chart goes")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"no case {', '.join(unknown)}; there are {', '.join(CASES)}")
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{hardware}, PyTorch {torch.__version__}", flush=True)
+    done, deadline = {}, time.monotonic() + 60 * args.minutes
+    for name in args.cases or [name for name, case in CASES.items() if case.device == device]:
+        if results := run(CASES[name], args.seconds, deadline):
+            done[name] = results
+            print(f"\n{name}: {CASES[name].flags}\n\n{table(results)}", flush=True)
+    if done:
+        draw(done, args.chart)
+        print(f"\nwrote {args.chart}")
+
+
+if __name__ == "__main__":
+    main()
