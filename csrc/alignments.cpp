@@ -1,7 +1,7 @@
 // Alignment files to token ids. docs/data.md states the rules; the format is told from the content.
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -119,14 +119,11 @@ class Rows {
   std::vector<std::pair<size_t, Text>> pieces_;
 };
 
-// Takes a file's lines in order.
+// Takes an alignment's lines in order.
 class Reader {
  public:
-  std::vector<Alignment> alignments;
-
   void take(Text raw, int64_t line) {
     const Text text = trim(raw);
-    if (text == "//") return end_alignment();
     if (text.empty()) return seen_in_block_.clear();
     if (text[0] == '#') {
       if (format_ == kUnknown && text.find("STOCKHOLM") != Text::npos) format_ = kStockholm;
@@ -148,13 +145,7 @@ class Reader {
     }
   }
 
-  void end_alignment() {
-    if (rows_.size()) alignments.push_back(rows_.finish());
-    rows_ = {};
-    by_name_ = {};
-    seen_in_block_ = {};
-    format_ = kUnknown;
-  }
+  std::optional<Alignment> finish() const { return rows_.size() ? std::optional(rows_.finish()) : std::nullopt; }
 
  private:
   void take_fasta(Text text, int64_t line) {
@@ -187,29 +178,53 @@ class Reader {
   std::unordered_map<Text, size_t> seen_in_block_;
 };
 
-// Each alignment in `data`, whose lines end in '\n', as uint8 [rows, columns].
-py::list parse_alignments(const py::bytes& data) {
+// One alignment's text, which starts at `line` of its file, as uint8 [rows, columns]; None if it has no row.
+py::object parse_alignment(const py::bytes& data, int64_t line) {
   Text rest = data;
-  Reader reader;
+  std::optional<Alignment> result;
   {
     py::gil_scoped_release released;
-    for (int64_t line = 1; !rest.empty(); ++line) {
+    Reader reader;
+    for (; !rest.empty(); ++line) {
       const size_t end = std::min(rest.find('\n'), rest.size());
-      Text text = rest.substr(0, end);
+      reader.take(rest.substr(0, end), line);
       rest.remove_prefix(std::min(end + 1, rest.size()));
-      for (size_t nul; (nul = text.find('\0')) != Text::npos; text.remove_prefix(nul + 1)) {
-        reader.take(text.substr(0, nul), line);
-        reader.end_alignment();
-      }
-      reader.take(text, line);
     }
-    reader.end_alignment();
+    result = reader.finish();
   }
-  py::list result;
-  for (Alignment& one : reader.alignments) result.append(to_array(std::move(one.tokens), {one.rows, one.columns}));
-  return result;
+  if (!result) return py::none();
+  return to_array(std::move(result->tokens), {result->rows, result->columns});
+}
+
+// The rows to keep, in order. Identity is the share of a row's residues that a row kept before has too.
+Array<int64_t> thin_rows(const Array<uint8_t>& rows, int64_t most, double min_coverage, double max_identity) {
+  if (rows.ndim() != 2) throw std::invalid_argument("an alignment has rows and columns");
+  const int64_t depth = rows.shape(0), width = rows.shape(1);
+  const uint8_t* const first = rows.data();
+  std::vector<int64_t> kept;
+  {
+    py::gil_scoped_release released;
+    for (int64_t r = 0; r < depth && static_cast<int64_t>(kept.size()) < most; ++r) {
+      const uint8_t* const row = first + r * width;
+      const double residues = width - std::count(row, row + width, protein::kGap);
+      const auto is_twin = [&](int64_t earlier) {
+        const uint8_t* const other = first + earlier * width;
+        int32_t same = 0;
+        for (int64_t c = 0; c < width; ++c) same += (row[c] == other[c]) & (row[c] != protein::kGap);
+        return same / residues > max_identity;
+      };
+      const bool covers = r == 0 || residues / width >= min_coverage;
+      if (covers && (max_identity >= 1 || std::none_of(kept.begin(), kept.end(), is_twin))) kept.push_back(r);
+    }
+  }
+  const py::ssize_t count = kept.size();
+  return to_array(std::move(kept), {count});
 }
 
 }  // namespace
 
-void bind_alignments(py::module_& module) { module.def("parse_alignments", &parse_alignments, py::arg("data")); }
+void bind_alignments(py::module_& module) {
+  module.def("parse_alignment", &parse_alignment, py::arg("data"), py::arg("line"));
+  module.def("thin_rows", &thin_rows, py::arg("rows"), py::arg("most"), py::arg("min_coverage"),
+             py::arg("max_identity"));
+}

@@ -54,3 +54,4 @@ Array<T> to_array(std::vector<T>&& values, std::vector<py::ssize_t> shape) {
 void bind_alignments(py::module_& module);
 void bind_msa_samples(py::module_& module);
 void bind_order(py::module_& module);
+void bind_text_samples(py::module_& module);

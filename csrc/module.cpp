@@ -5,4 +5,5 @@ PYBIND11_MODULE(_helpers, module) {
   bind_alignments(module);
   bind_msa_samples(module);
   bind_order(module);
+  bind_text_samples(module);
 }

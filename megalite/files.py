@@ -1,13 +1,52 @@
-"""Writing files so that a kill or a full disk never leaves half of one under its final name."""
+"""Reading small files with clear errors, and writing so that no kill or full disk leaves half a file under its name."""
 
+import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from megalite.messages import UserError
+from megalite.messages import UserError, require
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def read_text(path: Path) -> str:
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except ValueError:
+        raise UserError(f"{path} is not UTF-8 text. Check the path, or save the file as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(read_text(path)), dict):
+            return value
+        cause = "it holds no object"
+    except ValueError as error:
+        cause = str(error)
+    raise UserError(f"{path} is not the JSON that is needed: {cause}. Check the path, or copy the file again.")
+
+
+def hub_folder(source: str, names: Sequence[str]) -> Path:
+    """A local folder as it is, or else those files of a Hugging Face model, downloaded once."""
+    if os.path.isdir(source):
+        return Path(source)
+    hub = require("huggingface_hub", "text")
+    hub.utils.disable_progress_bars()
+    try:
+        return Path(hub.snapshot_download(source, allow_patterns=list(names)))
+    except Exception as error:  # each release of the client and of its HTTP library has its own kinds
+        cause = str(error).strip().split("\n")[0]
+        raise UserError(f"{source} is no folder, and Hugging Face did not give it ({cause}). Check the name.") from None
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from megalite.messages import UserError, print_error
 
 COMMANDS = {
     "preprocess": "index raw files as a dataset",
+    "merge": "join datasets",
     "inspect": "describe a dataset, an alignment file or a checkpoint",
     "report": "draw the curves of one run or several",
 }

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from megalite.config.flags import Parser, flag_name
-from megalite.data.alignments import parse_alignments
+from megalite.data.alignments import find_alignments
 from megalite.data.indexed import find_prefix, open_corpus
-from megalite.data.inputs import find_inputs
 from megalite.data.summary import summarize
 from megalite.messages import count
 from megalite.tokenizer import ProteinTokenizer, restore_tokenizer
@@ -26,8 +25,7 @@ def run(args: Namespace) -> None:
     elif Path(args.path).is_dir():
         _describe_checkpoint(Path(args.path))
     else:
-        (source,) = find_inputs([args.path])
-        for name, rows in parse_alignments(source, source.read()).items():
+        for name, rows in find_alignments([args.path]):
             shape = f"{count(len(rows), 'row')} x {count(rows.shape[1], 'column')}"
             print(f"alignment {name}: {shape}, {np.mean(rows == GAP):.1%} gaps")
             print(f"  query: {ProteinTokenizer().detokenize(rows[0])}")

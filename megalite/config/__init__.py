@@ -33,8 +33,14 @@ def parse_args(
 
     flags = vars(parser.parse(argv))
     chosen = PRESETS[flags["preset"]] | flags if "preset" in flags else flags
+    model = defaults.get("model_type")
+    if model and chosen.get("model_type", model) != model:
+        own = [name for name, preset in PRESETS.items() if preset.get("model_type", model) == model]
+        raise UserError(f"--preset {flags['preset']} is for another model. This script has: {', '.join(own)}.")
     if "train_iters" in flags:
         defaults.pop("epochs", None)
+    elif "epochs" in flags:
+        chosen.pop("train_iters", None)
     if chosen.keys() & {"bf16", "fp16", "fp32"}:
         defaults |= {"bf16": False, "fp16": False, "fp32": False}
     values = defaults | chosen

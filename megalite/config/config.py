@@ -17,9 +17,13 @@ class Config(
     schema.OptimizerConfig,
     schema.SpeedConfig,
     schema.TokenizerConfig,
+    schema.InputConfig,
     schema.DataConfig,
     schema.OutputConfig,
     schema.MSAConfig,
+    schema.BertConfig,
+    schema.AFTConfig,
+    schema.ClassifierConfig,
 ):
     """Each flag as an attribute. `Config(num_layers=2)` builds one with no command line."""
 
@@ -27,6 +31,7 @@ class Config(
     model_type: str | None = None  # which of our scripts this is; None for a user's own
     world_size: int = 1
     iteration: int = 0
+    padded_vocab_size: int | None = None  # rows of the token table: the tokenizer's, unless an imported model has more
     tokenizer: Any = field(default=None, repr=False)  # set by the first get_tokenizer()
     saved_tokenizer: dict[str, Any] | None = field(default=None, repr=False)  # that of the checkpoint being loaded
 
@@ -45,6 +50,10 @@ class Config(
     def layout(self) -> dict[str, int]:
         sizes = self.tensor_model_parallel_size, self.pipeline_model_parallel_size, self.data_parallel_size
         return dict(zip(("tensor", "pipeline", "data", "micro-batch"), (*sizes, self.micro_batch_size), strict=True))
+
+    @property
+    def trains(self) -> bool:
+        return not (self.skip_train or self.attention_save)
 
     def adopt(self, saved: Mapping[str, Any]) -> None:
         """Take a checkpoint's settings wherever the user gave none."""
@@ -80,6 +89,12 @@ class Config(
                 f"--global-batch-size {self.global_batch_size}{origin} is not divisible by the data-parallel size "
                 f"{self.data_parallel_size}. Use a multiple of it, such as {larger}, or another number of processes."
             )
+        if self.seq_length > self.max_position_embeddings and "seq_length" in self.given:
+            raise UserError(
+                f"--seq-length {self.seq_length} exceeds the model's table, --max-position-embeddings "
+                f"{self.max_position_embeddings}. Lower it."
+            )
+        self.seq_length = min(self.seq_length, self.max_position_embeddings)
         if self.min_lr > self.lr:
             raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
 
@@ -96,6 +111,7 @@ class Config(
         separate = [name for name in ("train_data_path", "valid_data_path", "test_data_path") if getattr(self, name)]
         clashes = [("mock_data", name) for name in ["data_path", *separate]] + [("data_path", "train_data_path")]
         clashes += [("bf16", "fp16"), ("bf16", "fp32"), ("fp16", "fp32")]
+        clashes += [("bert_no_binary_head", "sentence_task"), ("pretrained", "load")]
         clashes += [("split", name) for name in separate if "split" in self.given]
         clashes += [("epochs", "train_iters")] if {"epochs", "train_iters"} <= self.given else []
         for one, other in clashes:

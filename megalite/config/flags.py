@@ -15,7 +15,7 @@ def flag(default: Any, help: str, **options: Any) -> Any:
     """A dataclass field that is also a flag.
 
     Options: `choices`; the bounds `least`, `most` and `below`; `off`, the name of a flag that sets it to False; and
-    `models`, the scripts that have the flag (all by default).
+    `models` or `without`, the scripts that have the flag or lack it. A user's own script has every flag.
     """
     return dataclasses.field(default=default, metadata={"help": help, **options})
 
@@ -49,7 +49,7 @@ def add_flags(parser: Parser, group: type, defaults: Mapping[str, Any], model: s
         about = field.metadata
         if field.name not in group.__annotations__ or "help" not in about:
             continue
-        if model and model not in about.get("models", [model]):
+        if model and (model not in about.get("models", [model]) or model in about.get("without", [])):
             continue
         kind: Any = field.type
         if isinstance(kind, UnionType):

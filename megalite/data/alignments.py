@@ -1,47 +1,138 @@
 """Alignment files, and the form in which a dataset stores an alignment."""
 
+import codecs
 import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
+from megalite.config.schema import InputConfig
 from megalite.data.helpers import native
-from megalite.data.inputs import Input
+from megalite.data.inputs import Input, find_inputs, unpack
+from megalite.data.text import head_text, marked_encoding
 from megalite.messages import UserError
 from megalite.tokenizer.protein import END_OF_QUERY, GAP, TOKENS
 
+LARGEST_ALIGNMENT = 1 << 32  # bytes of text
 ENDINGS = {".a3m", ".a2m", ".afa", ".aln", ".clustal", ".fa", ".faa", ".fas", ".fasta", ".sto", ".sth", ".stk"}
-_START = re.compile(rb"\s*(#.*STOCKHOLM|(#.*\s+)*(>|CLUSTAL|.{0,40}multiple sequence alignment|[-.A-Z]{10,}\n))")
+_START = re.compile(
+    r"\s*(#.*STOCKHOLM|CLUSTAL|.{0,40}multiple sequence alignment"
+    r"|(#.*\n\s*)*(>.*\n\s*[-.*A-Za-z]+[ \t]*(\n|\Z)|[-.A-Z]{10,}\s*(\Z|\n[-.A-Za-z]{10,}[ \t]*(\n|\Z))))"
+)
 _NUCLEOTIDES = [TOKENS.index(letter) for letter in "ACGTUN"]
+_NULS = re.compile(rb"\0+")
 
 
-def looks_like_alignment(source: Input, data: bytes) -> bool:
-    return source.plain_name.suffix.lower() in ENDINGS or bool(_START.match(data, 0, 1 << 16))
+class Alignment(NamedTuple):
+    name: str
+    rows: np.ndarray  # uint8 `[rows, columns]`, with the query first
 
 
-def parse_alignments(source: Input, data: bytes) -> dict[str, np.ndarray]:
-    """The file's alignments by name, as uint8 `[rows, columns]` with the query first."""
-    try:
-        alignments = native.parse_alignments(data)
-    except ValueError as error:
-        raise UserError(f"{source.path}, {error}.") from None
-    if not alignments:
+def looks_like_alignment(source: Input) -> bool:
+    return source.ending in ENDINGS or bool(_START.match(head_text(source)))
+
+
+def read_alignments(source: Input) -> Iterator[Alignment | UserError]:
+    """Each alignment of the file, or what is wrong with it. Only one is in memory at a time."""
+    parsed = (result for line, text in _texts(source) if (result := _parse(source, text, line)) is not None)
+    first = list(islice(parsed, 2))
+    if not first:
         raise UserError(f"{source.path} is empty: it holds no sequence. Remove it, or run the search again.")
-    if any(map(_is_nucleic, alignments)):
-        raise UserError(f"{source.path} holds DNA or RNA, not protein. Translate it, or remove it.")
-    name = source.plain_name
-    stem = (name.with_suffix("") if name.suffix.lower() in ENDINGS else name).as_posix()
-    return {stem if len(alignments) == 1 else f"{stem}#{i}": rows for i, rows in enumerate(alignments, 1)}
+    for number, rows in enumerate(chain(first, parsed), 1):
+        yield rows if isinstance(rows, UserError) else Alignment(source.stem + f"#{number}" * (len(first) > 1), rows)
 
 
-def _is_nucleic(rows: np.ndarray) -> bool:
-    letters = np.bincount(rows[:8].ravel(), minlength=len(TOKENS))
+def find_alignments(paths: Sequence[str]) -> Iterator[Alignment]:
+    """Those in files, folders and archives. The first fault is raised."""
+    found = False
+    for source in unpack(find_inputs(paths)):
+        for result in read_alignments(source) if not source.in_folder or looks_like_alignment(source) else []:
+            if isinstance(result, UserError):
+                raise result
+            found = True
+            yield result
+    if not found:
+        raise UserError(f"there is no alignment in {', '.join(paths)}. Check the path.")
+
+
+def _parse(source: Input, text: bytes, line: int) -> np.ndarray | UserError | None:
+    try:
+        rows = native.parse_alignment(text, line)
+    except ValueError as error:
+        return UserError(f"{source.path}, {error}.")
+    if rows is not None and is_nucleic(rows[:8]):
+        return UserError(f"{source.path}, line {line}: this is DNA or RNA, not protein. Translate it, or remove it.")
+    return rows
+
+
+def _blocks(source: Input) -> Iterator[bytes]:
+    """The file as UTF-8 with LF for line ends, in pieces that end where a line does."""
+    name, rest = marked_encoding(source.head), b""
+    decoder = codecs.getincrementaldecoder(name)("replace") if name else None
+    with source.open() as file:
+        while block := file.read(1 << 22):
+            block = rest + (decoder.decode(block).encode() if decoder else block)
+            if b"\r" in block:
+                last = b"\r" * block.endswith(b"\r")  # its LF may be in the next block
+                block = block.removesuffix(last).replace(b"\r\n", b"\n").replace(b"\r", b"\n") + last
+            cut = max(block.rfind(b"\n"), block.rfind(b"\0")) + 1
+            if len(block) - cut > 1 << 26:
+                raise UserError(f"{source.path} has a line of over 64 MiB, so it is no alignment. Check the path.")
+            yield block[:cut]
+            rest = block[cut:]
+    yield rest.removesuffix(b"\r") + b"\n"
+
+
+def _ends(block: bytes) -> Iterator[tuple[int, int]]:
+    """Where the NUL bytes and the `//` lines start and stop."""
+    found = [match.span() for match in _NULS.finditer(block)] if b"\0" in block else []
+    at = block.find(b"//") if b"/" in block else -1
+    while at >= 0:
+        start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
+        if stop >= 0 and block[start:stop].strip() == b"//":
+            found.append((start, stop))
+        at = block.find(b"//", stop) if stop >= 0 else -1
+    return iter(sorted(found))
+
+
+def _texts(source: Input) -> Iterator[tuple[int, bytes]]:
+    """The text of each alignment, and the line where it starts."""
+    parts, line = list[bytes](), 1
+    for block in _blocks(source):
+        begin = 0
+        for start, stop in _ends(block):
+            yield line, (text := b"".join([*parts, block[begin:start]]))
+            parts, line, begin = [], line + text.count(b"\n"), stop
+        parts.append(block[begin:])
+        if sum(map(len, parts)) > LARGEST_ALIGNMENT:
+            raise UserError(f"{source.path}, line {line}: this alignment is over 4 GiB. Thin it first.")
+    yield line, b"".join(parts)
+
+
+def is_nucleic(rows: np.ndarray) -> bool:
+    letters = np.bincount(rows.ravel(), minlength=len(TOKENS))
     residues, bases = letters.sum() - letters[GAP], letters[_NUCLEOTIDES]
     return bool(residues >= 30 and bases.sum() >= 0.95 * residues and np.count_nonzero(bases) >= 4)
+
+
+def thin(rows: np.ndarray, config: InputConfig) -> np.ndarray:
+    """In the file's order, the query and each row that covers enough of it and is unlike those kept before."""
+    most = config.max_rows or len(rows)
+    if config.min_coverage == 0 and config.max_identity == 1:
+        return rows[:most]
+    return rows[native.thin_rows(rows, most, config.min_coverage, config.max_identity)]
 
 
 def to_item(rows: np.ndarray) -> np.ndarray:
     """Protein-MSA's stored form: the query, one `|`, then the other rows end to end."""
     return np.concatenate([rows[0], np.array([END_OF_QUERY], rows.dtype), rows[1:].ravel()])
+
+
+def from_item(item: np.ndarray) -> np.ndarray:
+    width = item_width(item)
+    return np.delete(item, width).reshape(-1, width)
 
 
 def item_width(item: np.ndarray) -> int:

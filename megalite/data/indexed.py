@@ -43,24 +43,35 @@ class Corpus:
     description: dict[str, Any] = field(default_factory=dict)  # empty for a pair that Megatron made
 
     @classmethod
-    def in_memory(cls, label: str, documents: Iterable[Sequence[np.ndarray]]) -> "Corpus":
+    def in_memory(cls, label: str, documents: Iterable[Sequence[np.ndarray]], **description: Any) -> "Corpus":
         documents = list(documents)
         items = [item for document in documents for item in document]
         tokens, lengths = np.concatenate(items), np.array([len(item) for item in items], np.int32)
         offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * tokens.itemsize
         bounds = np.cumsum([0, *map(len, documents)])
-        return cls(label, tokens, lengths, offsets, bounds, _fingerprint([tokens.view(np.uint8)]))
+        return cls(label, tokens, lengths, offsets, bounds, _fingerprint([tokens.view(np.uint8)]), description)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        start = int(self.offsets[index]) // self.tokens.itemsize
-        return self.tokens[start : start + int(self.lengths[index])]
+        return self.span(index, index + 1)
 
     @property
     def num_documents(self) -> int:
         return len(self.bounds) - 1
+
+    @property
+    def content(self) -> str:
+        """`alignments`, `sequences`, `text`, `sentences`, `pairs` or `records`. Megatron's are one of the texts."""
+        return self.description.get("content", "sentences" if len(self) > self.num_documents else "text")
+
+    def span(self, first: int, stop: int) -> np.ndarray:
+        """The tokens of a run of items."""
+        if first >= stop:
+            return self.tokens[:0]
+        start, last = (int(self.offsets[item]) // self.tokens.itemsize for item in (first, stop - 1))
+        return self.tokens[start : last + int(self.lengths[stop - 1])]
 
     def name(self, document: int) -> str:
         return json.loads(self._names[document]) if document < len(self._names) else f"item_{document}"

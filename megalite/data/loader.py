@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import default_collate
 
 from megalite.config import Config
-from megalite.data.preprocess import map_ahead
 from megalite.data.samples import Packed, Samples
+from megalite.data.threads import map_ahead
 from megalite.keys import derive_key
 
 

@@ -1,21 +1,18 @@
 """Samples for the MSA Transformer: some rows and columns of one alignment, masked."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from megalite.config import Config, get_args
-from megalite.data.alignments import item_width
+from megalite.config import Config
+from megalite.data.alignments import from_item, item_width
 from megalite.data.generated import generate_alignments
 from megalite.data.helpers import native
 from megalite.data.indexed import Corpus
-from megalite.data.samples import Order, Packed, Samples
-from megalite.data.sources import get_tokenizer
-from megalite.data.splits import Datasets, build_splits
+from megalite.data.samples import Order, Packed, Samples, pack_tokens
+from megalite.data.splits import Datasets, build_splits, megatron_config
 from megalite.messages import UserError, count, notice
 
 FAIR_ESM_SHIFT = 2  # fair-esm's positions start here; --fake-input and the model's table allow for it
@@ -42,6 +39,10 @@ class MSASamples(Samples):
 
     def _item(self, index: int) -> int:
         return self.items[self.order.item(index, self.num_items)]
+
+    def alignment(self, index: int) -> np.ndarray:
+        """The whole alignment that sample `index` is a part of."""
+        return from_item(self.corpus[self._item(index)])
 
     def name(self, index: int) -> str:
         return self.corpus.name(self._item(index))
@@ -80,20 +81,10 @@ class MSASamples(Samples):
             ids[0] = 0
             positions.append(np.tile(ids + self.shift, rows))
             row_ids.append(np.repeat(np.arange(rows), columns))
-        labels = np.concatenate([sample["labels"].ravel() for sample in samples])
-        scored = np.flatnonzero(labels >= 0)
-        arrays = {
-            "tokens": np.concatenate([sample["text"].ravel() for sample in samples]),
-            "positions": np.concatenate(positions),
-            "rows": np.concatenate(row_ids),
-            "scored": scored,
-            "labels": labels[scored],
-        }
-        return Packed(
-            {name: torch.from_numpy(values) for name, values in arrays.items()},
-            [sample["text"].shape for sample in samples],
-            {"lm loss": len(scored), "masked accuracy": len(scored)},
-        )
+        grids = {"tokens": [sample["text"] for sample in samples], "positions": positions, "rows": row_ids}
+        packed = pack_tokens(grids, [sample["labels"] for sample in samples])
+        packed.counts = dict.fromkeys(("lm loss", "masked accuracy"), len(packed["scored"]))
+        return packed
 
 
 def build_datasets(config: Config, sizes: Sequence[int], packed: bool = True) -> Datasets:
@@ -120,9 +111,5 @@ def build_train_valid_test_datasets(
     skip_warmup: bool,
 ) -> Datasets:
     """Protein-MSA's builder, one alignment a batch. `data_impl` and `seq_length` have no effect here."""
-    get_tokenizer()  # settled before the copy, so that the checkpoint records it
-    config = copy.copy(get_args())
-    config.data_path = [data_prefix] if isinstance(data_prefix, str) else list(data_prefix or [])
-    config.split, config.mask_prob, config.seed = splits_string, masked_lm_prob, seed
-    config.mmap_warmup = not skip_warmup
+    config = megatron_config(data_prefix, splits_string, seed, skip_warmup, mask_prob=masked_lm_prob, model_type="msa")
     return build_datasets(config, train_valid_test_num_samples, packed=False)

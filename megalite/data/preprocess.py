@@ -1,73 +1,173 @@
-"""Raw files to an indexed dataset."""
+"""Raw files to an indexed dataset. Its bytes do not depend on the number of workers."""
 
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from megalite.data.alignments import looks_like_alignment, parse_alignments, to_item
+from megalite.config.flags import flag_name
+from megalite.config.schema import InputConfig
+from megalite.data.alignments import read_alignments, thin, to_item
 from megalite.data.indexed import Document, write_corpus
-from megalite.data.inputs import Input
-from megalite.messages import UserError, count
+from megalite.data.inputs import Input, find_input, unpack
+from megalite.data.readers import MOST_SEGMENTS, Record
+from megalite.data.survey import belongs, read_all, skippable
+from megalite.data.text import sound_lines, split_sentences
+from megalite.data.threads import map_ahead
+from megalite.messages import UserError, notice
 from megalite.tokenizer import Tokenizer
+from megalite.tokenizer.lists import ListTokenizer, NullTokenizer
 
-A = TypeVar("A")
-B = TypeVar("B")
+_CHUNK = 1 << 18  # characters that a worker takes at a time
+_OPTIONS = {
+    "alignments": ("max_rows", "min_coverage", "max_identity"),
+    "text": ("json_keys", "text_unit", "split_sentences", "append_eod"),
+}
 
 
-def map_ahead(function: Callable[[A], B], jobs: Iterable[A], workers: int) -> Iterator[B]:
-    """`map` on threads, in order, a bounded number of jobs ahead. The heavy work releases the GIL."""
-    if workers == 0:
-        yield from map(function, jobs)
-        return
-    pool, waiting = ThreadPoolExecutor(workers), deque[Future[B]]()
-    try:
-        for job in jobs:
-            waiting.append(pool.submit(function, job))
-            if len(waiting) > 2 * workers:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+@dataclass
+class Done:
+    """What became of one record. With no document, `counts` says why."""
+
+    document: Document | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+Results = Iterable[Done | UserError]
 
 
 def preprocess(
-    inputs: Sequence[Input], prefix: str, tokenizer: Tokenizer, workers: int, skip_bad: bool = False, **about: Any
-) -> None:
-    """Write the dataset `prefix`. Its bytes do not depend on `workers`. `about` goes into its description."""
-
-    def read(source: Input) -> list[Document] | UserError | None:
-        try:
-            data = source.read()
-            if source.in_folder and not looks_like_alignment(source, data):
-                return None
-            return [Document(name, [to_item(rows)]) for name, rows in parse_alignments(source, data).items()]
-        except UserError as error:
-            return error
+    inputs: Sequence[Input], prefix: str, content: str, tokenizer: Tokenizer, config: InputConfig, workers: int, **about: Any
+) -> Counter[str]:
+    """Write the dataset `prefix`, and count what was dropped, cut or unknown. `about` goes into its description."""
+    tally, excluded, console = Counter[str](), _Exclusions(config.exclude), Console(stderr=True)
+    files = track(inputs, "indexing", console=console, disable=not console.is_terminal or len(inputs) < 2)
+    if content == "alignments":
+        results = map_ahead(lambda source: _alignments(source, config), unpack(files, config.include), workers)
+    else:
+        records = _chunks(read_all(files, content, config, tally))
+        results = map_ahead(lambda chunk: _encode(chunk, content, tokenizer, config), records, workers)
 
     def documents() -> Iterator[Document]:
-        good = bad = other = 0
-        console = Console(stderr=True)
-        results = map_ahead(read, inputs, workers)
-        for result in track(results, "indexing", len(inputs), console=console, disable=not console.is_terminal):
+        written = 0
+        for result in chain.from_iterable(results):
             if isinstance(result, UserError):
-                if not skip_bad:
-                    raise UserError(f"{result} (megalite preprocess --skip-bad leaves such files out.)")
+                if not config.skip_bad:
+                    raise skippable(result)
                 print(f"skipped: {result}", file=sys.stderr)
-                bad += 1
-            elif result is None:
-                other += 1
+                tally["bad records or files left out"] += 1
+            elif result.document and excluded.has(result.document.name):
+                tally["items left out by --exclude"] += 1
             else:
-                good += 1
-                yield from result
-        if not good:
-            raise UserError(f"no alignment in {inputs[0].path} or the {len(inputs) - 1} other files. Check the path.")
-        if bad or other:
-            print(f"left out {count(bad, 'bad file')} and {count(other, 'file')} of other kinds", flush=True)
+                tally.update(result.counts)
+                if result.document:
+                    written += 1
+                    yield result.document
+        if not written and "shard" not in about:
+            causes = "".join(f"; {name}: {number:,}" for name, number in (+tally).items())
+            raise UserError(f"there is nothing to index in {inputs[0].path}{causes}. Check the path and the flags.")
 
-    write_corpus(prefix, documents(), tokenizer.vocab_size, {"tokenizer": tokenizer.describe(), **about})
+    stored = {"cornell": "pairs", "text": "sentences" if config.split_sentences else "text"}.get(content, content)
+    largest = max(tokenizer.vocab_size, (MOST_SEGMENTS + 1) * (content == "records"))
+    write_corpus(prefix, documents(), largest, {"tokenizer": tokenizer.describe(), "content": stored, **about})
+    if "shard" not in about:
+        tally["names in --exclude that matched nothing"] = len(excluded.names - excluded.used)
+    return +tally
+
+
+def note_unused_options(content: str, config: InputConfig) -> None:
+    for kind, names in _OPTIONS.items():
+        for name in names:
+            if kind != content and getattr(config, name) != getattr(InputConfig, name):
+                notice(f"{flag_name(name)} is for {kind}, and has no effect on these {content}.")
+
+
+def describe_tally(tally: Counter[str]) -> str:
+    return "\n".join(f"  {name}: {number:,}" for name, number in tally.items()) or "  nothing dropped, cut or unknown"
+
+
+class _Exclusions:
+    """A name matches an item's whole name, or any part of it between slashes or bars, whatever the case."""
+
+    def __init__(self, path: str | None) -> None:
+        lines = [line.strip() for _, line in sound_lines(find_input(path))] if path else []
+        headers = [line[1:].split()[0] for line in lines if line.startswith(">") and line[1:].strip()]
+        self.names = {name.lower() for name in headers or lines if name and not name.startswith("#")}
+        self.used: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        if not self.names:
+            return False
+        name = name.lower()
+        found = self.names & {name, (stem := name.partition("#")[0]), *stem.replace("|", "/").split("/")}
+        self.used |= found
+        return bool(found)
+
+
+def _alignments(source: Input, config: InputConfig) -> Results:
+    def results() -> Iterator[Done | UserError]:
+        try:
+            if not belongs(source, "alignments", config):
+                yield Done(None, {"files of other kinds left out": 1})
+                return
+            for one in read_alignments(source):
+                if isinstance(one, UserError):
+                    yield one
+                else:
+                    rows = thin(one.rows, config)
+                    yield Done(Document(one.name, [to_item(rows)]), {"rows thinned out": len(one.rows) - len(rows)})
+        except UserError as error:
+            yield error
+
+    rest = results()
+    return chain(list(islice(rest, 4)), rest)  # a worker reads a usual file whole; one with many alignments streams
+
+
+def _chunks(records: Iterable[Record | UserError]) -> Iterator[list[Record | UserError]]:
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += _CHUNK if isinstance(record, UserError) else 20 + sum(map(len, record.texts))
+        if size >= _CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _encode(chunk: list[Record | UserError], content: str, tokenizer: Tokenizer, config: InputConfig) -> Results:
+    return [one if isinstance(one, UserError) else _encode_one(one, content, tokenizer, config) for one in chunk]
+
+
+def encode_texts(record: Record, texts: Sequence[Any], tokenizer: Tokenizer) -> list[np.ndarray] | UserError:
+    if not isinstance(tokenizer, NullTokenizer) and any(isinstance(text, list) and text for text in texts):
+        if not isinstance(texts[0][0], str):
+            return UserError(f"{record.place}: it holds ids. Use --tokenizer-type NullTokenizer with --vocab-size.")
+        if not isinstance(tokenizer, ListTokenizer):
+            return UserError(f"{record.place}: it holds codes, which {tokenizer.kind} would split. Use the type Codes.")
+    try:
+        return [np.array(ids, np.int32) for ids in tokenizer.tokenize_many([text or "" for text in texts])]
+    except ValueError as error:
+        return UserError(f"{record.place}: {error}.")
+
+
+def _encode_one(record: Record, content: str, tokenizer: Tokenizer, config: InputConfig) -> Done | UserError:
+    texts, is_text = record.texts, content == "text"
+    if is_text and config.split_sentences and isinstance(texts[0], str):
+        texts = texts[0].splitlines() if isinstance(tokenizer, NullTokenizer) else split_sentences(texts[0])
+    if isinstance(items := encode_texts(record, texts, tokenizer), UserError):
+        return items
+    items = [item for item in items if len(item) or not is_text]
+    if not items or not all(map(len, items)):
+        return Done(None, {f"empty {'pairs' if len(items) == 2 else 'records'} dropped": 1})
+    if is_text and config.append_eod:
+        items[-1] = np.append(items[-1], tokenizer.eod)
+    counts = {"unknown tokens": sum(int(np.sum(item == tokenizer.unk)) for item in items)}
+    counts[f"records cut to their last {MOST_SEGMENTS} visits"] = record.cut
+    name = next(iter(record.name.split()), "") if content == "sequences" else record.name
+    return Done(Document(name, items + [np.array(part, np.int32) for part in record.numbers]), counts)

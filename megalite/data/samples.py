@@ -3,7 +3,7 @@
 import bisect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -31,11 +31,28 @@ class Packed:
         return sum(map(math.prod, self.shapes))
 
 
+def pack_tokens(parts: Mapping[str, Sequence[np.ndarray]], labels: Sequence[np.ndarray] | None = None) -> Packed:
+    """Each of `parts`, end to end as `[tokens]`. `scored` indexes those whose label is not -1, and `labels` has them."""
+    arrays = {name: np.concatenate([one.ravel() for one in part], dtype=np.int64) for name, part in parts.items()}
+    if labels is not None:
+        flat = np.concatenate([one.ravel() for one in labels])
+        arrays["scored"] = np.flatnonzero(flat >= 0)
+        arrays["labels"] = flat[arrays["scored"]]
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return Packed(tensors, [one.shape for one in parts["tokens"]], {})
+
+
+def padded(values: np.ndarray, length: int, filler: int) -> np.ndarray:
+    result = np.full(length, filler, np.int64)
+    result[: len(values)] = values
+    return result
+
+
 class Samples(ABC):
     """One split. Any index from 0 up is a sample: each run of `num_items` of them is an epoch."""
 
-    losses: tuple[str, ...] = ("lm loss",)  # the counts that the loop sums over the replicas before backward
     one_per_call = False  # its samples differ in shape, so only a packed micro-batch holds several
+    why_empty = "its documents are too few"  # for the message, where it has no item
 
     def __init__(self, num_items: int, fingerprint: str) -> None:
         self.num_items = num_items
@@ -56,6 +73,15 @@ class Samples(ABC):
 
     @abstractmethod
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed: ...
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        """The names of the sums that training minimises. The loop totals their counts before the backward pass."""
+        return ("lm loss",)
+
+    def locate(self, index: int) -> tuple["Samples", int]:
+        """The dataset that sample `index` comes from, and its index there."""
+        return self, index
 
 
 @dataclass(frozen=True)
@@ -82,11 +108,15 @@ class Mixture(Samples):
         self.starts = list(accumulate((part.num_items for part in parts), initial=0))
         super().__init__(self.starts[-1], "+".join(part.fingerprint for part in parts) + f"@{weights}" * bool(weights))
         self.parts, self.weights, self.order = parts, weights, order
-        self.losses, self.one_per_call = parts[0].losses, parts[0].one_per_call
+        self.one_per_call = parts[0].one_per_call
         if weights:
             shares = [weight / sum(weights) for weight in weights]
             self.part_of, self.index_in_part = native.build_blending_indices(shares, self.PERIOD)
             self.per_period = np.bincount(self.part_of, minlength=len(parts))
+
+    @property
+    def losses(self) -> tuple[str, ...]:
+        return self.parts[0].losses
 
     def locate(self, index: int) -> tuple[Samples, int]:
         if self.weights:

@@ -1,16 +1,18 @@
 """From the data flags to the training, validation and test sets."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
-from megalite.config import Config
+from megalite.config import Config, get_args
 from megalite.data.indexed import Corpus
 from megalite.data.samples import Mixture, Order, Samples
 from megalite.data.sources import Source, open_source, parse_sources, tokenizer_of
 from megalite.keys import derive_key
 from megalite.messages import UserError, count, notice
+from megalite.tokenizer import restore_tokenizer
 
 SPLITS = ("train", "valid", "test")
 Datasets = tuple[Samples | None, Samples | None, Samples | None]
@@ -57,8 +59,13 @@ def build_splits(
     for split, share, size in zip(SPLITS, shares, sizes, strict=True):
         training = split == "train" and not config.attention_save
         orders = [Order(derive_key(config.seed, split, i), training) for i in range(len(share) + 1)]
-        parts = [make(corpus, documents, order) for (corpus, documents, _), order in zip(share, orders, strict=False)]
-        weights = [weight for *_, weight in share if weight and training]
+        made = [make(corpus, documents, order) for (corpus, documents, _), order in zip(share, orders, strict=False)]
+        parts = [part for part in made if part.num_items]
+        weights = [weight for (*_, weight), part in zip(share, made, strict=True) if weight and training and part.num_items]
+        if made and not parts and not config.attention_save:
+            if split == "train" or "split" in config.given or any(separate[1:]):
+                raise UserError(f"the {split} split has no sample: {made[0].why_empty}.")
+            notice(f"there is no {split} set: {made[0].why_empty}.")
         dataset = Mixture(parts, weights, orders[-1]) if len(parts) > 1 else parts[0] if parts else None
         if dataset is not None:
             dataset.size, dataset.packed = max(size, dataset.num_items), packed
@@ -66,14 +73,28 @@ def build_splits(
     return datasets[0], datasets[1], datasets[2]
 
 
+def megatron_config(
+    data_prefix: Sequence[str] | str | None, splits_string: str, seed: int, skip_warmup: bool, **more: object
+) -> Config:
+    """The job's settings, with the arguments of one of Megatron's dataset builders in place of the flags."""
+    args = get_args()
+    config = copy.copy(args)
+    config.data_path = [data_prefix] if isinstance(data_prefix, str) else list(data_prefix or [])
+    vars(config).update(more, split=splits_string, seed=seed, mmap_warmup=not skip_warmup)
+    args.tokenizer = tokenizer_of(config)  # so that the model and the checkpoint have it
+    return config
+
+
 def _open(source: Source, config: Config) -> Corpus:
     corpus, tokenizer = open_source(source, config), tokenizer_of(config)
     if not len(corpus):
         raise UserError(f"{corpus.label} holds no items. Preprocess it again, from files with data.")
-    if corpus.description.get("tokenizer", tokenizer.describe()) != tokenizer.describe():
+    if (own := corpus.description.get("tokenizer", tokenizer.describe())) != tokenizer.describe():
+        tokenizer.check_same(restore_tokenizer(own), "the run", corpus.label)
+    if not corpus.description and (largest := int(corpus.tokens[: 1 << 24].max())) >= tokenizer.vocab_size:
         raise UserError(
-            f"{corpus.label} was made with another tokenizer than the run's, {tokenizer}. Preprocess all the data "
-            "with one tokenizer."
+            f"{corpus.label} has the id {largest}, outside the vocabulary of {tokenizer}. Give the tokenizer flags "
+            "that it was made with."
         )
     return corpus
 

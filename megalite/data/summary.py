@@ -15,22 +15,27 @@ def spread(values: np.ndarray) -> str:
 
 
 def summarize(corpus: Corpus) -> str:
-    about = corpus.description.get("tokenizer")
-    items = count(len(corpus), "item")
-    documents = f" in {count(corpus.num_documents, 'document')}" * (corpus.num_documents != len(corpus))
+    about, content = corpus.description.get("tokenizer"), corpus.content
+    lengths = corpus.lengths[::3] if content == "records" else corpus.lengths  # the others are segments and labels
+    size = count(len(lengths), "item")
+    if len(lengths) != corpus.num_documents:
+        size += f" in {count(corpus.num_documents, 'pair' if content == 'pairs' else 'document')}"
     lines = [
-        f"dataset {corpus.label}: {items}{documents}, {count(len(corpus.tokens), 'token')} of {corpus.tokens.dtype}",
+        f"dataset {corpus.label}: {content}, {size}, {count(int(lengths.sum()), 'token')} of {corpus.tokens.dtype}",
         f"  tokenizer: {restore_tokenizer(about) if about else 'not recorded, so training needs the tokenizer flags'}",
         f"  fingerprint: {corpus.fingerprint}",
     ]
-    if len(corpus):
-        lines.append(f"  tokens an item: {spread(corpus.lengths)}")
-    if about and about["type"] == "MSA":
+    if not len(corpus):
+        return "\n".join(lines)
+    lines.append(f"  tokens an item: {spread(lengths)}")
+    if content == "alignments":
         items_read = np.arange(0, len(corpus), -(-len(corpus) // _MOST_READ))
         columns = np.array([item_width(corpus[item]) for item in items_read.tolist()])
         of = f" (of {len(items_read):,} items)" * (len(items_read) < len(corpus))
         lines.append(f"  rows: {spread((corpus.lengths[items_read] - 1) // columns)}; columns: {spread(columns)}{of}")
-    if corpus.description:
+    if content == "records":
+        lines.append(f"  with a label: {np.count_nonzero(corpus.lengths[2::3]):,}")
+    elif corpus.description:  # a record's name may be a patient's
         names = [corpus.name(document) for document in range(min(3, corpus.num_documents))]
         lines.append(f"  names: {', '.join(names)}{', ...' * (corpus.num_documents > 3)}")
     return "\n".join(lines)

@@ -1,7 +1,7 @@
 """What every tokenizer offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,26 +9,55 @@ from megalite.messages import UserError
 
 
 class Tokenizer(ABC):
-    """Text to ids and back, with Megatron's names."""
+    """Text to ids and back, with Megatron's names.
 
-    def __init__(self, kind: str, tokens: list[str], special: dict[str, int]) -> None:
-        self.kind = kind  # its --tokenizer-type
-        self.tokens = tokens  # by id
-        self.special = special  # ids by role: pad, mask, cls, sep, unk
+    Each has the roles `pad`, `mask`, `cls` and `sep`. Those that its source lacks are added after its own ids, so a
+    special token never takes a user's id. `sos` and `eos` (or `eod`) are its own, or else `cls` and `sep`.
+    """
+
+    def __init__(self, description: dict[str, Any], tokens: Sequence[str], special: dict[str, int]) -> None:
+        self.description, self.kind = description, description["type"]
+        self.tokens, self.special = list(tokens), dict(special)  # by id; by role
+        for role in ("sep", "pad", "mask", "cls"):
+            if role not in self.special:
+                self.special[role] = len(self.tokens)
+                self.tokens.append(f"[{role.upper()}]")
+        self.pad, self.mask, self.cls, self.sep = (self.special[role] for role in ("pad", "mask", "cls", "sep"))
+        self.sos, self.unk = self.special.get("sos", self.cls), self.special.get("unk")
+        self.eos = self.eod = self.special.get("eos", self.sep)
 
     @abstractmethod
-    def tokenize(self, text: str) -> list[int]: ...
+    def tokenize(self, text: Any) -> list[int]:
+        """A special token's name in the text is text like any other."""
 
     @abstractmethod
     def detokenize(self, ids: Iterable[int]) -> str: ...
 
-    @abstractmethod
+    def tokenize_many(self, texts: Sequence[Any]) -> Sequence[Sequence[int]]:
+        return list(map(self.tokenize, texts))
+
+    def continues_word(self, token: str) -> bool:
+        return False
+
     def describe(self) -> dict[str, Any]:
         """All that is needed to build it again, as JSON. Datasets and checkpoints keep this."""
+        return self.description
+
+    def check_same(self, other: "Tokenizer", ours: str, theirs: str) -> None:
+        if self.tokens != other.tokens:
+            raise UserError(
+                f"{ours} has the vocabulary {self}, and {theirs} another: {other}. Preprocess all the data with one "
+                "tokenizer: --tokenizer-from takes that of a dataset or a run."
+            )
 
     @property
     def vocab_size(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def ordinary(self) -> list[int]:
+        """The ids that may stand in for a masked token."""
+        return sorted(set(range(self.vocab_size)) - set(self.special.values()))
 
     @cached_property
     def vocab(self) -> dict[str, int]:
@@ -37,16 +66,6 @@ class Tokenizer(ABC):
     @cached_property
     def inv_vocab(self) -> dict[int, str]:
         return dict(enumerate(self.tokens))
-
-    def _special(self, role: str) -> int:
-        if role not in self.special:
-            raise UserError(f"this needs a {role} token, and {self} has none. Use another --tokenizer-type.")
-        return self.special[role]
-
-    pad = property(lambda self: self._special("pad"))
-    mask = property(lambda self: self._special("mask"))
-    cls = property(lambda self: self._special("cls"))
-    sep = property(lambda self: self._special("sep"))
 
     def __str__(self) -> str:
         return f"{self.kind} with {self.vocab_size:,} tokens"

@@ -1,26 +1,28 @@
-"""Protein letters, with Protein-MSA's ids. csrc/helpers.h has the same table."""
+"""Protein letters. Our own ids are Protein-MSA's, and csrc/helpers.h has the same table."""
 
-from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
-from megalite.tokenizer.base import Tokenizer
+from megalite.tokenizer.lists import SPECIAL_TOKENS, ListTokenizer
 
-TOKENS = ["[PAD]", "[MASK]", "[CLS]", "[SEP]", "[UNK]", *"ABCDEFGHIKLMNOPQRSTUVWXYZ-|"]
+TOKENS = [*SPECIAL_TOKENS, *"ABCDEFGHIKLMNOPQRSTUVWXYZ-|"]
 PAD, MASK, CLS, SEP, UNK = range(5)
 GAP, END_OF_QUERY = TOKENS.index("-"), TOKENS.index("|")
 AMINO_ACIDS = [TOKENS.index(letter) for letter in "ACDEFGHIKLMNPQRSTVWY"]
 
 
-class ProteinTokenizer(Tokenizer):
-    def __init__(self, kind: str = "MSA") -> None:
-        super().__init__(kind, TOKENS, {"pad": PAD, "mask": MASK, "cls": CLS, "sep": SEP, "unk": UNK})
+class ProteinTokenizer(ListTokenizer):
+    """Case, spaces and a final `*` make no difference. An imported model brings its own `tokens`."""
 
-    def tokenize(self, text: str) -> list[int]:
-        letters = "".join(text.split()).upper().replace("J", "X").replace(".", "-")
-        return [self.vocab.get(letter, UNK) for letter in letters]
+    def __init__(self, description: dict[str, Any] | None = None) -> None:
+        super().__init__(description or {"type": "MSA", "tokens": TOKENS})
+        self.ids |= dict.fromkeys(self.description.get("as_x", "J"), self.ids["X"])
+        if "-" in self.ids:
+            self.ids.setdefault(".", self.ids["-"])
 
-    def detokenize(self, ids: Iterable[int]) -> str:
-        return "".join(TOKENS[index] for index in ids)
+    def tokenize(self, text: Any) -> list[int]:
+        return super().tokenize("".join(text.split()).upper().removesuffix("*"))
 
-    def describe(self) -> dict[str, Any]:
-        return {"type": self.kind, "tokens": TOKENS}
+    @cached_property
+    def ordinary(self) -> list[int]:
+        return sorted(self.ids[TOKENS[index]] for index in AMINO_ACIDS)

@@ -5,14 +5,12 @@ import hashlib
 
 import pytest
 
-from megalite.data.alignments import parse_alignments
-from megalite.data.inputs import find_inputs
+from megalite.data.alignments import find_alignments
 from megalite.tokenizer import ProteinTokenizer
 
 
 def read(path):
-    (source,) = find_inputs([str(path)])
-    return [list(map(ProteinTokenizer().detokenize, rows)) for rows in parse_alignments(source, source.read()).values()]
+    return [list(map(ProteinTokenizer().detokenize, one.rows)) for one in find_alignments([str(path)])]
 
 
 def test_real_files_give_their_known_rows(real_data):
