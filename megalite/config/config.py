@@ -43,13 +43,38 @@ class Config(
         self._derive()
 
     @property
+    def replica_size(self) -> int:
+        """The ranks that work on one sample."""
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+
+    @property
     def data_parallel_size(self) -> int:
-        return self.world_size // (self.tensor_model_parallel_size * self.pipeline_model_parallel_size)
+        return self.world_size // self.replica_size
 
     @property
     def layout(self) -> dict[str, int]:
-        sizes = self.tensor_model_parallel_size, self.pipeline_model_parallel_size, self.data_parallel_size
-        return dict(zip(("tensor", "pipeline", "data", "micro-batch"), (*sizes, self.micro_batch_size), strict=True))
+        sizes = {"tensor": self.tensor_model_parallel_size, "pipeline": self.pipeline_model_parallel_size}
+        sizes |= {"context": self.context_parallel_size} if self.context_parallel_size > 1 else {}
+        return sizes | {"data": self.data_parallel_size, "micro-batch": self.micro_batch_size}
+
+    def count_chunks(self) -> int:
+        """How many parts of the model each pipeline rank holds."""
+        each, stages = self.num_layers_per_virtual_pipeline_stage, self.pipeline_model_parallel_size
+        if each is None:
+            return 1
+        flag = f"--num-layers-per-virtual-pipeline-stage {each}"
+        if stages == 1 or self.num_layers % (each * stages):
+            raise UserError(
+                f"{flag} needs two stages or more, and --num-layers ({self.num_layers}) a multiple of {each} x "
+                f"--pipeline-model-parallel-size ({stages}). Change one of them."
+            )
+        micro_batches = -(-self.global_batch_size // self.data_parallel_size // self.micro_batch_size)
+        if micro_batches % stages and self.num_layers > each * stages and self.trains:
+            raise UserError(
+                f"{flag} needs a step's micro-batches ({micro_batches} for each replica) to be a multiple of the "
+                f"{stages} stages. Change --global-batch-size or --micro-batch-size."
+            )
+        return self.num_layers // (each * stages)
 
     @property
     def trains(self) -> bool:
@@ -99,12 +124,12 @@ class Config(
             raise UserError(f"--min-lr {self.min_lr} is above --lr {self.lr}. Lower it.")
 
     def _check_layout(self) -> None:
-        tensor, pipeline = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
-        if self.world_size % (tensor * pipeline):
+        if self.world_size % self.replica_size:
+            names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+            sizes = " x ".join(f"{flag_name(name)} {getattr(self, name)}" for name in names if getattr(self, name) > 1)
             raise UserError(
-                f"--tensor-model-parallel-size {tensor} x --pipeline-model-parallel-size {pipeline} needs a multiple "
-                f"of {tensor * pipeline} processes, but this job has {self.world_size}. Start it with "
-                f"torchrun --nproc_per_node={tensor * pipeline}."
+                f"{sizes} needs a multiple of {self.replica_size} processes, but this job has {self.world_size}. Start "
+                f"it with torchrun --nproc_per_node={self.replica_size}."
             )
 
     def _check_paths(self) -> None:

@@ -18,6 +18,11 @@ class LayoutConfig:
 
     tensor_model_parallel_size: int = flag(1, "ranks that share each layer", least=1)
     pipeline_model_parallel_size: int = flag(1, "stages that the layers are dealt to", least=1)
+    context_parallel_size: int = flag(1, "ranks that share each alignment's rows", least=1, models=["msa"])
+    sequence_parallel: bool = flag(False, "split norms, dropout and residuals over the tensor ranks too")
+    num_layers_per_virtual_pipeline_stage: int | None = flag(
+        None, "interleave the pipeline: a rank holds several chunks of this many layers", least=1
+    )
     use_distributed_optimizer: bool = flag(False, "shard optimizer state and master weights over the data ranks")
     device: str = flag("auto", "where to run; auto takes the GPUs if there are any", choices=("auto", "cpu", "cuda"))
     distributed_backend: str | None = flag(
@@ -93,6 +98,8 @@ class SpeedConfig:
     loss_scale_window: int = flag(1000, "steps without overflow before the loss scale doubles", least=1)
     compile: bool | None = flag(None, "fuse operations with torch.compile (the default on a GPU)", off="--no-compile")
     recompute_activations: bool = flag(False, "keep only each layer's input, and run the layer again in backward")
+    use_apex: bool = flag(False, "take FusedAdam and FusedLayerNorm from NVIDIA's apex")
+    profile: bool = flag(False, "time each part of a step, and write a profiler trace of three steps")
     num_workers: int = flag(None, "threads that build batches ahead (default: 2 on a GPU, 0 on a CPU)", least=0)
 
 

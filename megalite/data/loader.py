@@ -1,5 +1,6 @@
 """One rank's micro-batches of each global batch."""
 
+import heapq
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,6 +54,18 @@ def batch_ranges(start: int, size: int, epoch: int | None = None) -> Iterator[ra
         start = stop
 
 
+def deal(samples: Sequence[int], costs: Sequence[float], replicas: int) -> list[list[int]]:
+    """Each replica gets its usual number of samples. The dearest go first, each to whoever has the least work."""
+    hands = [list[int]() for _ in range(replicas)]
+    open_hands = [(0.0, replica) for replica in range(min(replicas, len(samples)))]
+    for cost, sample in sorted(zip(costs, samples, strict=True), key=lambda pair: -pair[0]):
+        load, replica = heapq.heappop(open_hands)
+        hands[replica].append(sample)
+        if len(hands[replica]) < len(samples[replica::replicas]):
+            heapq.heappush(open_hands, (load + cost, replica))
+    return hands
+
+
 @dataclass
 class Loader:
     dataset: Any
@@ -76,7 +89,9 @@ class Loader:
         dataset = self.dataset
         alone = isinstance(dataset, Samples) and dataset.one_per_call and not dataset.packed
         size = 1 if alone or self.config.attention_save else self.config.micro_batch_size
-        mine, longest, shortest = (samples[first :: self.replicas] for first in (self.replica, 0, self.replicas - 1))
+        weighed = self.replicas > 1 and isinstance(dataset, Samples)
+        hands = deal(samples, [dataset.cost(index) if weighed else 1 for index in samples], self.replicas)
+        mine, longest, shortest = hands[self.replica], hands[0], hands[-1]
         cuts = [slice(start, start + size) for start in range(0, len(mine), size)]
         return Batch(
             samples,

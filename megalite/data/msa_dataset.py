@@ -40,6 +40,12 @@ class MSASamples(Samples):
     def _item(self, index: int) -> int:
         return self.items[self.order.item(index, self.num_items)]
 
+    def cost(self, index: int) -> float:
+        config, item = self.config, self.corpus[self._item(index)]
+        columns = min((width := max(1, item_width(item))) + 1, self.max_length)
+        rows = max(1, min(len(item) // width, config.max_aligns, config.max_tokens // columns))
+        return rows * columns * (8 * config.hidden_size + rows + columns)
+
     def alignment(self, index: int) -> np.ndarray:
         """The whole alignment that sample `index` is a part of."""
         return from_item(self.corpus[self._item(index)])

@@ -79,6 +79,10 @@ class Samples(ABC):
         """The names of the sums that training minimises. The loop totals their counts before the backward pass."""
         return ("lm loss",)
 
+    def cost(self, index: int) -> float:
+        """How much work a sample is beside the others, if that can be told without building it."""
+        return 1.0
+
     def locate(self, index: int) -> tuple["Samples", int]:
         """The dataset that sample `index` comes from, and its index there."""
         return self, index
@@ -138,3 +142,7 @@ class Mixture(Samples):
 
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
         return self.parts[0].pack(samples)
+
+    def cost(self, index: int) -> float:
+        part, index = self.locate(index)
+        return part.cost(index)

@@ -61,6 +61,16 @@ class Collector:
             item.maps.clear()
 
     @classmethod
+    @contextmanager
+    def recording(cls) -> Iterator[list[torch.Tensor]]:
+        """The maps of the layers that run inside, `[heads, C, C]` each, with nothing spooled."""
+        cls._open = item = _Item("", "")
+        try:
+            yield item.maps
+        finally:
+            cls._open = None
+
+    @classmethod
     def record(cls, attention: torch.Tensor) -> None:
         if cls._open is not None:
             cls._open.maps.append(attention)
@@ -79,7 +89,7 @@ class Collector:
             if grid.model.size > 1:
                 dist.gather_object(parts[0], None if grid.model.rank else parts, grid.model.ranks[0], grid.model.host)
             whole = [part for part in parts if part is not None]
-            if grid.model.rank == 0 and len(whole) == len(parts):
+            if grid.model.rank == 0 and grid.context.rank == 0 and len(whole) == len(parts):
                 heads = grid.tensor.size
                 attention = np.concatenate(
                     [np.concatenate(whole[i : i + heads], 1) for i in range(0, len(whole), heads)]

@@ -1,36 +1,58 @@
 """The MSA Transformer (Rao et al. 2021)."""
 
+import dataclasses
+import math
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megalite import mpu
-from megalite.config import Config
+from megalite.config import Config, get_args
 from megalite.data.msa_dataset import FAIR_ESM_SHIFT
 from megalite.data.samples import Packed
 from megalite.kernels.axial import column_attention, tied_row_attention
 from megalite.messages import UserError, notice
-from megalite.model import transformer
 from megalite.model.collector import Collector
-from megalite.model.stage import Context, Stage
-from megalite.model.transformer import MLP, Attention, Dropout, MaskedHead, Norm, normal, select, table
+from megalite.model.context import Context
+from megalite.model.token_stage import TokenStage
+from megalite.model.transformer import MLP, Attention, Branch, Dropout, MaskedHead, Norm, leave, select, table
+from megalite.mpu.data import to_device
+from megalite.mpu.grid import get_grid
+from megalite.mpu.mappings import exchange_over_context, sum_over_context
 from megalite.tokenizer.protein import TOKENS
 
 
 class RowAttention(Attention):
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, context: Context) -> Branch:
         assert self.qkv.bias is not None
         weights, multiple, outputs = (self.qkv.weight, self.qkv.bias, self.out.weight), 8 if x.is_cuda else 1, []
-        for alignment in context.split(mpu.copy_to_tensor_model_parallel_region(x)):
-            output, attention = tied_row_attention(alignment, *weights, self.heads, self.dropout, multiple)
+        depths, total = context.depths or [rows for rows, _ in context.shapes], get_grid().context.all_reduce
+        for alignment, depth in zip(context.split(context.enter(x)), depths, strict=True):
+            output, attention = tied_row_attention(alignment, *weights, self.heads, self.dropout, multiple, depth, total)
             Collector.record(attention)
             outputs.append(output)
-        return mpu.reduce_from_tensor_model_parallel_region(context.join(outputs)), self.out.bias
+        return context.leave(context.join(outputs)), self.out.bias
 
 
 class ColumnAttention(Attention):
-    def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        mixed = [column_attention(qkv, self.heads, self.dropout) for qkv in context.split(self.qkv(x)[0])]
-        return self.out(select(keep, context.join(mixed)))
+    def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Branch:
+        parts = context.split(self.project(x, context))
+        if context.depths:
+            mixed = list(map(self._across_ranks, parts, context.depths))
+        else:
+            mixed = [column_attention(qkv, self.heads, self.dropout) for qkv in parts]
+        return leave(self.out, context.join(mixed), context, keep)
+
+    def _across_ranks(self, qkv: Tensor, depth: int) -> Tensor:
+        """Trade some rows of all the columns for all the rows of some columns, attend, and trade back."""
+        axis, (rows, columns, size) = get_grid().context, qkv.shape
+        widths = [len(axis.share(columns, rank)) for rank in range(axis.size)]
+        sent = [rows * width for width in widths]
+        received = [len(axis.share(depth, rank)) * widths[axis.rank] for rank in range(axis.size)]
+        qkv = exchange_over_context(torch.cat([part.flatten(0, 1) for part in qkv.split(widths, 1)]), sent, received)
+        mixed = column_attention(qkv.view(depth, widths[axis.rank], size), self.heads, self.dropout)
+        parts = exchange_over_context(mixed, received, sent).split(sent)
+        return torch.cat([part.view(rows, width, size // 3) for part, width in zip(parts, widths, strict=True)], 1)
 
 
 class MSALayer(nn.Module):
@@ -48,7 +70,7 @@ class MSALayer(nn.Module):
         branch, bias = self.column(normed, context, keep)
         x, keys = select(keep, x), None if keys is None else select(keep, keys)
         x, normed = self.column_dropout.add_and_norm(x, branch, bias, keys, self.mlp_norm)
-        branch, bias = self.mlp(normed)
+        branch, bias = self.mlp(normed, context)
         return self.mlp_dropout.add(x, branch, bias, keys)
 
 
@@ -61,15 +83,17 @@ class MSAEmbedding(nn.Module):
         self.rows = table(config, config.max_row_embeddings, scale=0.1)  # a row that training never reached is near 0
         self.norm, self.dropout = Norm(config), Dropout(config)
 
-    def forward(self, embedded: Tensor, positions: Tensor, rows: Tensor, context: Context) -> Tensor:
-        return self.dropout(self.norm(embedded + self.positions(positions) + self.rows(rows)), context.keys)
+    def forward(self, embedded: Tensor, batch: Packed, context: Context) -> Tensor:
+        x = embedded + self.positions(batch["positions"]) + self.rows(batch["rows"])
+        return self.dropout(self.norm(x), context.keys)
 
 
-class MSAStage(Stage):
-    """Whichever part of the model this rank holds. `encode` takes packed micro-batches, `forward` Megatron's call."""
+class MSAStage(TokenStage):
+    """Whichever part of the model this rank holds."""
 
     kind = "msa"
-    shape_flags = (*transformer.SHAPE_FLAGS, "max_row_embeddings", "layernorm_epsilon", "fake_input")
+    shape_flags = (*TokenStage.shape_flags, "num_attention_heads", "max_row_embeddings", "fake_input")
+    task_flags = ("max_length", "max_tokens", "max_aligns")
 
     def __init__(
         self,
@@ -81,33 +105,36 @@ class MSAStage(Stage):
     ) -> None:
         if num_tokentypes or add_binary_head:
             raise UserError("the MSA model has no token types or binary head: pass num_tokentypes=0, and no head.")
-        super().__init__(config)
-        config, self.parallel_output = self.config, parallel_output
-        if self.first or self.last:
-            shape = len(TOKENS), config.hidden_size
-            self.tokens = self.build("tokens", lambda: mpu.VocabParallelEmbedding(*shape, normal(config)))
+        config = config or get_args()
+        config.padded_vocab_size = config.padded_vocab_size or len(TOKENS)
+        super().__init__(config, parallel_output)
         if self.first:
-            self.embedding = self.build("embedding", lambda: MSAEmbedding(config))
+            self.build("embedding", lambda: MSAEmbedding(config))
         if self.last:
             self.norm = Norm(config)
-            self.head = self.build("head", lambda: MaskedHead(config, len(TOKENS)))
+            self.build("head", lambda: MaskedHead(config, self.vocab_size))
 
     def make_layer(self, index: int) -> nn.Module:
         return MSALayer(self.config)
 
-    def encode(self, batch: Packed, hidden: Tensor | None) -> Tensor:
-        """`[tokens, hidden]`. The last stage gives its final states, of the batch's `scored` tokens if it has them."""
-        context = self.context(batch.shapes, batch["tokens"].device if hidden is None else hidden.device)
-        if hidden is None:
-            hidden = self.embedding(self.tokens(batch["tokens"]), batch["positions"], batch["rows"], context)
-        keep = batch.tensors.get("scored") if self.last else None
-        hidden = self.run_layers(hidden, context, keep)
-        self.flops += self._flops(batch, len(hidden))
-        return self.norm(hidden) if self.last else hidden
+    def mixing_cost(self, shape: tuple[int, ...]) -> float:
+        return math.prod(shape) * (8 * self.config.hidden_size + 2 * sum(shape))
 
-    def score(self, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each of the last stage's states, the loss, and 1 if the model's first guess is right."""
-        return self.head.score(states, self.tokens, labels)
+    def run(self, batch: Packed, hidden: Tensor | None, context: Context, keep: Tensor | None) -> Tensor:
+        """Under context parallelism a rank runs its own rows of each alignment, and all get the whole result."""
+        axis = get_grid().context
+        if axis.size == 1:
+            return super().run(batch, hidden, context, keep)
+        shapes, places = [], []
+        for (depth, columns), start in zip(batch.shapes, context.ragged.starts, strict=False):
+            shapes.append((len(rows := axis.share(depth)), columns))
+            places.append(start + np.arange(rows.start * columns, rows.stop * columns))
+        own = to_device(torch.from_numpy(np.concatenate(places)), context.device)
+        keys, depths = None if context.keys is None else context.keys[own], [depth for depth, _ in batch.shapes]
+        inputs = {name: batch[name][own] for name in ("tokens", "positions", "rows") if hidden is None}
+        context = dataclasses.replace(context, shapes=shapes, keys=keys, depths=depths)
+        part = super().run(Packed(inputs, shapes, {}), None if hidden is None else select(own, hidden), context, None)
+        return sum_over_context(select(keep, part.new_zeros(batch.num_tokens, part.shape[1]).index_add(0, own, part)))
 
     def forward(
         self,
@@ -125,37 +152,14 @@ class MSAStage(Stage):
             raise UserError("the MSA model has no token types: pass tokentype_ids=None.")
         if x.ndim != (2 if self.first else 3):
             raise UserError(f"the MSA model takes one alignment, with no batch dimension, but got {list(x.shape)}.")
-        rows, columns = shape = x.shape[0], x.shape[1]
-        tensors = self._inputs(x, position_ids) if self.first else {}
-        if self.last and lm_labels is not None:
-            tensors["scored"] = (lm_labels.flatten() >= 0).nonzero().squeeze(1)
-        states = self.encode(Packed(tensors, [shape], {}), None if self.first else x.flatten(0, 1))
-        if not self.last:
-            return states.unflatten(0, shape)
-        if lm_labels is None:
-            logits = self.head(states, self.tokens).unflatten(0, shape)
-            if not self.parallel_output:
-                logits = mpu.gather_from_tensor_model_parallel_region(logits, self.tokens.num_embeddings)
-            return logits, None
-        losses, _ = self.score(states, lm_labels.flatten()[tensors["scored"]])
-        return losses.new_zeros(rows * columns).index_copy(0, tensors["scored"], losses).view(shape), None
-
-    def _inputs(self, tokens: Tensor, position_ids: Tensor | None) -> dict[str, Tensor]:
-        rows, columns = tokens.shape
-        if position_ids is None:
-            notice("the first stage got no position_ids, so positions count from 0, whatever the crop's offset.")
-            position_ids = torch.arange(columns, device=tokens.device)
-        row_ids = torch.arange(rows, device=tokens.device).unsqueeze(1)
-        grids = {"tokens": tokens, "positions": position_ids, "rows": row_ids}
-        return {name: ids.expand(rows, columns).flatten() for name, ids in grids.items()}
-
-    def _flops(self, batch: Packed, outputs: int) -> float:
-        """Forward and backward, in matmuls. What the last layer skips does not count."""
-        width, mlp = self.config.hidden_size, 2 * self.config.ffn_hidden_size
-        layer = sum(rows * columns * (8 * width + mlp + 2 * (rows + columns)) for rows, columns in batch.shapes)
-        skipped = (batch.num_tokens - outputs) * (width + mlp)
-        head = outputs * (width + self.tokens.num_embeddings) if self.last else 0
-        return 6.0 * width * (len(self.layers) * layer - skipped + head)
+        (rows, columns), inputs = x.shape[:2], {}
+        if self.first:
+            if position_ids is None:
+                notice("the first stage got no position_ids, so positions count from 0, whatever the crop's offset.")
+                position_ids = torch.arange(columns, device=x.device)
+            inputs = {"tokens": x, "positions": position_ids, "rows": torch.arange(rows, device=x.device)[:, None]}
+        result = self.call(x, Packed(inputs, [(rows, columns)], {}), lm_labels)[0]
+        return (result, None) if self.last else result
 
 
 class MSAModel(MSAStage):

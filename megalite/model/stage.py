@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -11,28 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 from megalite.config import Config, get_args
 from megalite.messages import UserError
-from megalite.mpu.grid import get_grid
+from megalite.model.context import Context
+from megalite.mpu.grid import Axis, stage_place
 from megalite.mpu.random import keyed_weights, token_keys
 
 Module = TypeVar("Module", bound=nn.Module)
-
-
-@dataclass
-class Context:
-    """What a layer needs to know of the micro-batch, beside its flat `[tokens, hidden]` input."""
-
-    shapes: Sequence[tuple[int, ...]]  # of each sample
-    keys: Tensor | None  # `[tokens]`, for Dropout; None where nothing is dropped
-
-    def split(self, x: Tensor) -> list[Tensor]:
-        """Each sample's part of `x`, in its own shape."""
-        parts = x.split([math.prod(shape) for shape in self.shapes]) if len(self.shapes) > 1 else [x]
-        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """The reverse of `split`."""
-        flat = [part.flatten(0, -2) for part in parts]
-        return torch.cat(flat) if len(flat) > 1 else flat[0]
 
 
 class Stage(nn.Module):
@@ -45,27 +27,28 @@ class Stage(nn.Module):
     has_global_names: ClassVar[bool] = True
     kind: ClassVar[str | None] = None  # the model's name in a checkpoint
     shape_flags: ClassVar[tuple[str, ...]] = ()  # the settings that a checkpoint must agree with
+    task_flags: ClassVar[tuple[str, ...]] = ()  # those that it records too, but that fine-tuning may change
     ends: ClassVar[tuple[bool, bool] | None] = None  # (first, last), for a class that is one kind of stage
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__()
         self.config = config = config or get_args()
-        pipeline = get_grid().pipeline
-        if config.num_layers < pipeline.size:
+        number, stages = stage_place()
+        if config.num_layers < stages:
             raise UserError(
-                f"--num-layers {config.num_layers} is fewer than --pipeline-model-parallel-size {pipeline.size}, and "
-                "each stage needs a layer. Use fewer stages."
+                f"--num-layers {config.num_layers} is fewer than --pipeline-model-parallel-size {stages}, and each "
+                "stage needs a layer. Use fewer stages."
             )
-        place = (pipeline.rank == 0, pipeline.rank == pipeline.size - 1)
+        place = (number == 0, number == stages - 1)
         self.first, self.last = self.ends or place
-        if pipeline.size > 1 and (self.first, self.last) != place:
+        if stages > 1 and (self.first, self.last) != place:
             raise UserError(
-                f"model_provider built a {type(self).__name__} on stage {pipeline.rank + 1} of {pipeline.size}. Choose "
-                "the class by mpu.is_pipeline_first_stage() and mpu.is_pipeline_last_stage()."
+                f"model_provider built a {type(self).__name__} on stage {number + 1} of {stages}. Choose the class by "
+                "mpu.is_pipeline_first_stage() and mpu.is_pipeline_last_stage()."
             )
         self.flops = 0.0  # of the training passes since the loop last read it, as if this rank did the whole stage
         self.layers = nn.ModuleDict()
-        for index in pipeline.share(config.num_layers):
+        for index in Axis(tuple(range(stages)), number).share(config.num_layers):
             with keyed_weights(config.seed, f"layers.{index}"):
                 self.layers[str(index)] = self.make_layer(index)
 
@@ -81,7 +64,8 @@ class Stage(nn.Module):
 
     def context(self, shapes: Sequence[tuple[int, ...]], device: torch.device) -> Context:
         drops = self.training and self.config.hidden_dropout > 0
-        return Context(shapes, token_keys(self.config.seed, list(map(math.prod, shapes)), device) if drops else None)
+        keys = token_keys(self.config.seed, list(map(math.prod, shapes)), device) if drops else None
+        return Context(shapes, keys, device)
 
     def run_layers(self, x: Tensor, context: Context, keep: Tensor | None = None) -> Tensor:
         """This stage's layers. Given `keep`, the last is called as `layer(x, context, keep)` and gives those tokens."""
@@ -95,4 +79,5 @@ class Stage(nn.Module):
 
     def describe(self) -> dict[str, Any]:
         """What a checkpoint records of the model, to build it again and to refuse one that does not fit."""
-        return {"kind": self.kind, "flags": {name: getattr(self.config, name) for name in self.shape_flags}}
+        flags, task = ({name: getattr(self.config, name) for name in of} for of in (self.shape_flags, self.task_flags))
+        return {"kind": self.kind, "flags": flags, "task": task}

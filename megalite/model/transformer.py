@@ -1,6 +1,7 @@
 """The blocks that the models share."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +10,16 @@ from torch import Tensor, nn
 from megalite import mpu
 from megalite.config import Config
 from megalite.kernels import flat
+from megalite.kernels.apex import from_apex
 from megalite.messages import UserError
 from megalite.model.collector import Collector
-from megalite.mpu.cross_entropy import cross_entropy_and_hits
+from megalite.model.context import Context
 from megalite.mpu.layers import Init
 
 __all__ = ["Collector", "Dropout"]
 
-SHAPE_FLAGS = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "max_position_embeddings")
+Branch = tuple[Tensor, Any]  # a block's output, and the bias that is still to add
+
 
 
 def normal(config: Config, scale: float = 1.0) -> Init:
@@ -67,8 +70,11 @@ def local_heads(config: Config) -> int:
 class Norm(nn.LayerNorm):
     def __init__(self, config: Config) -> None:
         super().__init__(config.hidden_size, config.layernorm_epsilon)
+        self.apex = from_apex("normalization.fused_layer_norm", "fused_layer_norm_affine") if config.use_apex else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.apex and len(x):
+            return self.apex(x, self.weight, self.bias, self.normalized_shape, self.eps)
         return flat.layer_norm(x, self.weight, self.bias, self.eps)
 
 
@@ -95,6 +101,8 @@ class Dropout(nn.Module):
         self, x: Tensor, branch: Tensor, bias: Tensor, keys: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         """`add`, and its result under `norm`."""
+        if norm.apex:
+            return (x := self.add(x, branch, bias, keys)), norm(x)
         return flat.add_and_norm(x, branch, keys, bias, self.channels, self.p, norm.weight, norm.bias, norm.eps)
 
 
@@ -111,6 +119,14 @@ class Attention(nn.Module):
     def dropout(self) -> float:
         return self.p if self.training else 0.0
 
+    def project(self, x: Tensor, context: Context) -> Tensor:
+        return F.linear(context.enter(x), self.qkv.weight, self.qkv.bias)
+
+
+def leave(out: mpu.RowParallelLinear, mixed: Tensor, context: Context, keep: Tensor | None) -> Branch:
+    """A block's last projection, of the tokens in `keep`."""
+    return context.leave(F.linear(select(keep, mixed), out.weight)), out.bias
+
 
 class MLP(nn.Module):
     def __init__(self, config: Config) -> None:
@@ -118,11 +134,30 @@ class MLP(nn.Module):
         self.up = into_branch(config, config.ffn_hidden_size)
         self.down = out_of_branch(config, config.ffn_hidden_size)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The branch, and the bias that is still to add."""
+    def forward(self, x: Tensor, context: Context) -> Branch:
         assert self.up.bias is not None
-        x = flat.mlp(mpu.copy_to_tensor_model_parallel_region(x), self.up.weight, self.up.bias, self.down.weight)
-        return mpu.reduce_from_tensor_model_parallel_region(x), self.down.bias
+        return context.leave(flat.mlp(context.enter(x), self.up.weight, self.up.bias, self.down.weight)), self.down.bias
+
+
+class Layer(nn.Module):
+    """A block that mixes tokens, and then the MLP, each with a norm before it or after its residual sum."""
+
+    def __init__(self, config: Config, mixer: nn.Module, post_norm: bool = False) -> None:
+        super().__init__()
+        self.mixer_norm, self.mixer, self.mixer_dropout = Norm(config), mixer, Dropout(config)
+        self.mlp_norm, self.mlp, self.mlp_dropout = Norm(config), MLP(config), Dropout(config)
+        self.post_norm = post_norm
+
+    def forward(self, x: Tensor, context: Context, keep: Tensor | None = None) -> Tensor:
+        """`x` is `[tokens, hidden]`. After the mixing, only the tokens in `keep` go on."""
+        branch, bias = self.mixer(x if self.post_norm else self.mixer_norm(x), context, keep)
+        x, keys = select(keep, x), None if context.keys is None else select(keep, context.keys)
+        norm = self.mixer_norm if self.post_norm else self.mlp_norm
+        x, normed = self.mixer_dropout.add_and_norm(x, branch, bias, keys, norm)
+        branch, bias = self.mlp(normed, context)
+        if self.post_norm:
+            return self.mlp_dropout.add_and_norm(normed, branch, bias, keys, self.mlp_norm)[1]
+        return self.mlp_dropout.add(x, branch, bias, keys)
 
 
 def select(keep: Tensor | None, x: Tensor) -> Tensor:
@@ -130,18 +165,12 @@ def select(keep: Tensor | None, x: Tensor) -> Tensor:
 
 
 class MaskedHead(nn.Module):
-    """Dense, GELU, LayerNorm, the tied embedding and a bias."""
+    """Dense, GELU and LayerNorm, before the tied embedding and this bias."""
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         super().__init__()
         self.dense, self.norm = dense(config, config.hidden_size), Norm(config)
         self.bias = mpu.split_parameter(torch.zeros(vocab_size), 0)
 
-    def forward(self, x: Tensor, tokens: mpu.VocabParallelEmbedding) -> Tensor:
-        """This tensor rank's share of the logits."""
-        x = self.norm(F.gelu(self.dense(x)))
-        return F.linear(mpu.copy_to_tensor_model_parallel_region(x), tokens.weight, self.bias)
-
-    def score(self, x: Tensor, tokens: mpu.VocabParallelEmbedding, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each label, the loss, and 1 if the model's first guess is right."""
-        return cross_entropy_and_hits(self(x, tokens), labels, tokens.ids.start)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(F.gelu(self.dense(x)))

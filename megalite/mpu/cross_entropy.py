@@ -1,12 +1,17 @@
 """Cross-entropy over logits whose vocabulary is split over the tensor ranks. The logits are never gathered."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from megalite.mpu.grid import get_grid
+
+_MOST_LOGITS = 1 << 28
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -38,6 +43,22 @@ class _CrossEntropy(torch.autograd.Function):
 def cross_entropy_and_hits(logits: Tensor, target: Tensor, first_id: int) -> tuple[Tensor, Tensor]:
     """For each target, the loss, and 1 if it is the likeliest token. `logits` start at the token `first_id`."""
     return _CrossEntropy.apply(logits, target, first_id)
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, first_id: int
+) -> tuple[Tensor, Tensor]:
+    """The same from the states and the table. Over a gigabyte of logits are made in chunks, and again in backward."""
+
+    def score(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return cross_entropy_and_hits(F.linear(x, weight, bias), target, first_id)
+
+    shard = getattr(weight, "shard", None)  # every rank must cut alike, though their shares may differ by a row
+    rows = max(1, _MOST_LOGITS * get_grid().tensor.size // (shard.shape[0] if shard else len(weight)))
+    if len(x) <= rows:
+        return score(x, target)
+    losses, hits = zip(*map(partial(checkpoint, score, use_reentrant=False), x.split(rows), target.split(rows)), strict=True)
+    return torch.cat(losses), torch.cat(hits)
 
 
 def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) -> Tensor:

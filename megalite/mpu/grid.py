@@ -1,7 +1,7 @@
 """The grid of ranks. Every process group is a slice of it.
 
-Tensor ranks are neighbours, since they talk the most; then come the data-parallel ranks, then the stages. Until
-`initialize_model_parallel` is called, the grid is one rank and needs no process group.
+Tensor ranks are neighbours, since they talk the most; then come the context ranks, the replicas and the stages.
+Until `initialize_model_parallel` is called, the grid is one rank and needs no process group.
 """
 
 import os
@@ -13,6 +13,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# PyTorch 2.13 renamed these.
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 @dataclass(frozen=True)
@@ -58,19 +62,38 @@ class Grid:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     world: Axis = Axis()
     tensor: Axis = Axis()
-    data: Axis = Axis()
+    context: Axis = Axis()  # they share each sample's rows
+    data: Axis = Axis()  # they share the batch
+    copies: Axis = Axis()  # data x context: they hold the same weights
     pipeline: Axis = Axis()  # carries activations
     pipeline_back: Axis = Axis()  # the same ranks, for gradients: NCCL has no tags to tell the two apart
-    model: Axis = Axis()  # the ranks of one replica
-    ends: Axis = Axis()  # the first and the last stage, which share the tied embedding
+    model: Axis = Axis()  # tensor x pipeline: together they hold each weight
+    ends: Axis = Axis()  # the first and the last stage: the tied embedding, and activations that go round again
+    ends_back: Axis = Axis()  # the same ranks, for those activations' gradients
     background: Axis = Axis()  # every rank, for the thread that saves checkpoints
 
 
 _grid = Grid()
+_chunk = (0, 1)  # which of how many of this rank's parts of an interleaved model is being built or run
 
 
 def get_grid() -> Grid:
     return _grid
+
+
+@contextmanager
+def in_chunk(chunk: int, chunks: int) -> Iterator[None]:
+    global _chunk
+    before, _chunk = _chunk, (chunk, chunks)
+    try:
+        yield
+    finally:
+        _chunk = before
+
+
+def stage_place() -> tuple[int, int]:
+    """This stage's number and the number of stages, where each chunk counts as one."""
+    return _chunk[0] * _grid.pipeline.size + _grid.pipeline.rank, _chunk[1] * _grid.pipeline.size
 
 
 @contextmanager
@@ -92,36 +115,41 @@ def initialize_model_parallel(
     tensor_model_parallel_size: int = 1,
     pipeline_model_parallel_size: int = 1,
     *,
+    context_parallel_size: int = 1,
     device: torch.device | None = None,
     timeout: timedelta | None = None,
 ) -> None:
     """Create the groups. Every rank calls this, after `torch.distributed.init_process_group`."""
     global _grid
-    me, on_gloo = dist.get_rank(), dist.get_backend() == "gloo"
-    ranks = torch.arange(dist.get_world_size()).view(pipeline_model_parallel_size, -1, tensor_model_parallel_size)
+    me, backend = dist.get_rank(), dist.get_backend()
+    sizes = pipeline_model_parallel_size, -1, context_parallel_size, tensor_model_parallel_size
+    ranks = torch.arange(dist.get_world_size()).view(sizes)
 
-    def axis(grid: torch.Tensor, *along: int) -> Axis:
+    def axis(grid: torch.Tensor, *along: int, needed: bool = True) -> Axis:
         lines = grid.movedim(along, tuple(range(-len(along), 0))).flatten(-len(along))
         mine = Axis((me,))
-        for line in lines.reshape(-1, lines.shape[-1]).tolist():
+        for line in lines.reshape(-1, lines.shape[-1]).tolist() if needed else []:
             with _patient_threads():
-                host = dist.new_group(line, timeout, backend="gloo")
-            group = host if on_gloo else dist.new_group(line, timeout)
+                host = dist.new_group(line, timeout, backend="gloo" if backend == "nccl" else None)
+            group = dist.new_group(line, timeout) if backend == "nccl" else host
             if me in line:
                 mine = Axis(tuple(line), line.index(me), group, host)
         return mine
 
-    staged = pipeline_model_parallel_size > 1
+    staged, data = pipeline_model_parallel_size > 1, axis(ranks, 1)
     _grid = Grid(
-        device or (torch.device("cpu") if on_gloo else torch.device("cuda", torch.cuda.current_device())),
-        world=axis(ranks, 0, 1, 2),
-        tensor=axis(ranks, 2),
-        data=axis(ranks, 1),
+        device or (torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")),
+        world=axis(ranks, 0, 1, 2, 3),
+        tensor=axis(ranks, 3),
+        context=axis(ranks, 2, needed=context_parallel_size > 1),
+        data=data,
+        copies=axis(ranks, 1, 2) if context_parallel_size > 1 else data,
         pipeline=axis(ranks, 0),
-        pipeline_back=axis(ranks, 0) if staged else Axis((me,)),
-        model=axis(ranks, 0, 2),
-        ends=axis(ranks[[0, -1]], 0) if staged else Axis((me,)),
-        background=axis(ranks, 0, 1, 2),
+        pipeline_back=axis(ranks, 0, needed=staged),
+        model=axis(ranks, 0, 3),
+        ends=axis(ranks[[0, -1]], 0, needed=staged),
+        ends_back=axis(ranks[[0, -1]], 0, needed=staged),
+        background=axis(ranks, 0, 1, 2, 3),
     )
 
 
@@ -172,8 +200,9 @@ def get_data_parallel_world_size() -> int:
 
 
 def is_pipeline_first_stage() -> bool:
-    return _grid.pipeline.rank == 0
+    return stage_place()[0] == 0
 
 
 def is_pipeline_last_stage() -> bool:
-    return _grid.pipeline.rank == _grid.pipeline.size - 1
+    place, stages = stage_place()
+    return place == stages - 1

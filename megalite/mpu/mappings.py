@@ -1,6 +1,6 @@
-"""Collectives over the tensor ranks, each paired with its backward."""
+"""Collectives over the tensor and the context ranks, each paired with its backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megalite.mpu.grid import get_grid
+from megalite.mpu.grid import Axis, all_gather, get_grid, reduce_scatter
 
 Map = Callable[[Tensor], Tensor]
 
@@ -33,9 +33,9 @@ def _same(x: Tensor) -> Tensor:
     return x.view_as(x)
 
 
-def _sum(x: Tensor) -> Tensor:
+def _sum(x: Tensor, axis: Axis | None = None) -> Tensor:
     # A copy, since autograd may have handed the same tensor to another branch.
-    return get_grid().tensor.all_reduce(x.clone(memory_format=torch.contiguous_format))
+    return (axis or get_grid().tensor).all_reduce(x.clone(memory_format=torch.contiguous_format))
 
 
 def _split(x: Tensor) -> Tensor:
@@ -70,3 +70,70 @@ def scatter_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
 def gather_from_tensor_model_parallel_region(x: Tensor, width: int | None = None) -> Tensor:
     """The ranks' shares of the last dimension, joined. Give the whole `width` if the shares are uneven."""
     return _paired(x, partial(_gather, width=width or x.shape[-1] * get_grid().tensor.size), _split)
+
+
+# Sequence parallelism. The tokens are padded at their end, so that each tensor rank holds as many.
+
+
+def _pad_tokens(x: Tensor) -> Tensor:
+    missing = -len(x) % get_grid().tensor.size
+    return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x.contiguous()
+
+
+def own_tokens(x: Tensor) -> Tensor:
+    axis = get_grid().tensor
+    return _pad_tokens(x).tensor_split(axis.size)[axis.rank].clone()
+
+
+def _all_tokens(x: Tensor, total: int) -> Tensor:
+    axis = get_grid().tensor
+    whole = x.new_empty(axis.size * len(x), *x.shape[1:])
+    if total:
+        all_gather(whole, x.contiguous(), group=axis.group)
+    return whole[:total]
+
+
+def _summed_tokens(x: Tensor) -> Tensor:
+    axis, x = get_grid().tensor, _pad_tokens(x)
+    part = x.new_empty(len(x) // axis.size, *x.shape[1:])
+    if len(x):
+        reduce_scatter(part, x, group=axis.group)
+    return part
+
+
+def scatter_tokens(x: Tensor) -> Tensor:
+    """From `[tokens, ...]` that every tensor rank has, to this rank's share."""
+    return _paired(x, own_tokens, partial(_all_tokens, total=len(x)))
+
+
+def gather_tokens(x: Tensor, total: int, partial_use: bool) -> Tensor:
+    """The reverse. With `partial_use`, each rank does a part of the work on the result, so their gradients add up."""
+    return _paired(x, partial(_all_tokens, total=total), _summed_tokens if partial_use else own_tokens)
+
+
+def reduce_scatter_tokens(x: Tensor) -> Tensor:
+    """This rank's share of the sum of the ranks' partial results."""
+    return _paired(x, _summed_tokens, partial(_all_tokens, total=len(x)))
+
+
+# Context parallelism. Each of its ranks takes an equal share of the loss, so all gradients add up over them.
+
+
+def sum_over_context(x: Tensor) -> Tensor:
+    both_ways = partial(_sum, axis=get_grid().context)
+    return _Paired.apply(x, both_ways, both_ways)
+
+
+def _exchange(x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    axis = get_grid().context
+    wire = torch.device("cpu") if axis.group is axis.host else x.device
+    result = torch.empty(sum(received), *x.shape[1:], dtype=x.dtype, device=wire)
+    dist.all_to_all_single(result, x.to(wire).contiguous(), list(received), list(sent), axis.group)
+    return result.to(x.device)
+
+
+def exchange_over_context(x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    """An all-to-all: context rank `i` gets the next `sent[i]` entries of `x`, and gives `received[i]`."""
+    return _Paired.apply(
+        x, partial(_exchange, sent=sent, received=received), partial(_exchange, sent=received, received=sent)
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from megalite.data.loader import MicroBatch, seed_generators
 from megalite.keys import derive_key
 from megalite.mpu.data import to_device
-from megalite.mpu.grid import get_grid
+from megalite.mpu.grid import stage_place
 
 _current: MicroBatch | None = None
 
@@ -27,7 +27,7 @@ def keyed_weights(seed: int, name: str) -> Iterator[None]:
 def running(micro_batch: MicroBatch, seed: int) -> Iterator[None]:
     """Tell the model which samples it is about to see. The global generators are seeded too, for `nn.Dropout`."""
     global _current
-    seed_generators(derive_key(seed, "forward", micro_batch.samples[0], get_grid().pipeline.rank))
+    seed_generators(derive_key(seed, "forward", micro_batch.samples[0], stage_place()[0]))
     _current = micro_batch
     try:
         yield

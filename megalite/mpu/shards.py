@@ -4,6 +4,7 @@ Gradient norms, the sharded optimizer and checkpoints all read this one record.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Shard:
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     tied: bool = False  # the first and the last stage both hold it
+    partial: bool = False  # every tensor rank holds it whole, and computes a part of its gradient
+    chunk: int = 0  # of this rank's parts of an interleaved model
 
     @property
     def split(self) -> bool:
@@ -65,22 +68,27 @@ def split_parameter(whole: Tensor, dim: int) -> nn.Parameter:
     return parameter
 
 
-def model_shards(model: nn.Module) -> list[tuple[Shard, Tensor]]:
-    """The record of each of a stage's parameters and lasting buffers. Every stage calls this together.
+def mark_partial(parameter: nn.Parameter) -> nn.Parameter:
+    """Have its gradient summed over the tensor ranks, unless each holds a part of its own."""
+    parameter.partial = not hasattr(parameter, "shard")  # type: ignore[attr-defined]
+    return parameter
+
+
+def model_shards(chunks: Sequence[nn.Module]) -> list[tuple[Shard, Tensor]]:
+    """The record of each of this rank's parameters and lasting buffers. Every stage calls this together.
 
     A `Stage` names its parts alike on any layout. In another module, two stages may use one name for different
     things, so there the name says which stage it is on.
     """
-    pipeline = get_grid().pipeline
-    local = pipeline.size > 1 and not getattr(model, "has_global_names", False)
-    prefix = f"stage{pipeline.rank}of{pipeline.size}." if local else ""
-    lasting = model.state_dict(keep_vars=True)
-    named = [*model.named_parameters(), *((name, buffer) for name, buffer in model.named_buffers() if name in lasting)]
-    stages = pipeline.gather_objects({prefix + name for name, _ in named})
+    pipeline, records = get_grid().pipeline, []
+    for chunk, model in enumerate(chunks):
+        local = pipeline.size > 1 and not getattr(model, "has_global_names", False)
+        prefix = f"stage{chunk * pipeline.size + pipeline.rank}of{len(chunks) * pipeline.size}." if local else ""
+        lasting = model.state_dict(keep_vars=True)
+        for name, tensor in [*model.named_parameters(), *(one for one in model.named_buffers() if one[0] in lasting)]:
+            shape, partial = tuple(tensor.shape) or (1,), getattr(tensor, "partial", False)
+            shard = getattr(tensor, "shard", None) or Shard("", shape, (0,) * len(shape), shape)
+            records.append((dataclasses.replace(shard, name=prefix + name, partial=partial, chunk=chunk), tensor))
+    stages = pipeline.gather_objects({shard.name for shard, _ in records})
     tied = stages[0] & stages[-1] if pipeline.size > 1 else set()
-    records = []
-    for name, tensor in named:
-        shape = tuple(tensor.shape) or (1,)
-        shard = getattr(tensor, "shard", None) or Shard("", shape, (0,) * len(shape), shape)
-        records.append((dataclasses.replace(shard, name=prefix + name, tied=prefix + name in tied), tensor))
-    return records
+    return [(dataclasses.replace(shard, tied=shard.name in tied), tensor) for shard, tensor in records]

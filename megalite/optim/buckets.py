@@ -9,16 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megalite.mpu.grid import Axis, get_grid
+from megalite.mpu.grid import Axis, all_gather, get_grid, reduce_scatter
 from megalite.mpu.shards import Shard
 
 BUCKET_SIZE = 1 << 25  # elements: enough to fill a link, and few enough for most reductions to overlap backward
 _ALIGNMENT = 64  # elements; fast kernels need aligned weights
 _MOST_GRAIN = 1 << 16
-
-# PyTorch 2.13 renamed these.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 Member = tuple[Shard, Tensor]
 
@@ -44,7 +40,8 @@ class Bucket:
     def __init__(self, members: Sequence[Member], dtype: torch.dtype, owners: Axis) -> None:
         grid, first = get_grid(), members[0][0]
         self.owners, self.tied, self.split = owners, first.tied, first.split
-        self.primary = first.primary and (owners.size > 1 or grid.data.rank == 0)
+        self.partial, self.chunk = first.partial, first.chunk
+        self.primary = first.primary and (owners.size > 1 or grid.copies.rank == 0)
         self.parameters = [parameter for _, parameter in members]
         starts, end = [], 0
         for shard, parameter in members:
@@ -56,7 +53,7 @@ class Bucket:
         weights = torch.zeros(length * owners.size, device=grid.device)
         for start, parameter in zip(starts, self.parameters, strict=True):
             weights[start : start + parameter.numel()] = parameter.detach().flatten()
-        grid.data.broadcast(weights)  # a user's module may not have drawn the same numbers on every replica
+        grid.copies.broadcast(weights)  # a user's module may not have drawn the same numbers on every replica
         if not self.split:
             grid.tensor.broadcast(weights)
         self.weights, self.grads = weights.to(dtype), torch.zeros_like(weights)
@@ -74,6 +71,7 @@ class Bucket:
                 self.pieces.append(Piece(rows, self.primary, master.view(rows.sizes), grad.view(rows.sizes)))
         self.empty = True  # the sums still hold the last step's values
         self.missing = len(members)  # gradients that this backward pass has not delivered yet
+        self.final = False  # that pass is the step's last for these parameters
         self.reduction: Any = None
 
     def collect(self) -> None:
@@ -90,9 +88,9 @@ class Bucket:
 
     def start_reduction(self) -> None:
         """A plain sum over the replicas: the loss was already divided by the whole batch's count."""
-        data = get_grid().data
+        data = get_grid().copies
         if self.owners.size > 1:
-            self.reduction = _reduce_scatter(self.own_grads, self.grads, group=data.group, async_op=True)
+            self.reduction = reduce_scatter(self.own_grads, self.grads, group=data.group, async_op=True)
         elif data.size > 1:
             self.reduction = dist.all_reduce(self.grads, group=data.group, async_op=True)
 
@@ -102,32 +100,34 @@ class Bucket:
             self.reduction.wait()
         if self.tied:
             grid.ends.all_reduce(self.own_grads)
-        if not self.split:
+        if self.partial:
+            grid.tensor.all_reduce(self.own_grads)
+        elif not self.split:
             grid.tensor.broadcast(self.own_grads)  # equal but for rounding, which would let the copies drift apart
-        self.reduction, self.empty = None, True
+        self.reduction, self.empty, self.final = None, True, False
 
     def publish(self) -> None:
         """Make the master weights the model's, on every replica."""
         if self.master is not self.own_weights:
             self.own_weights.copy_(self.master)
         if self.owners.size > 1:
-            _all_gather(self.weights, self.own_weights, group=self.owners.group)
+            all_gather(self.weights, self.own_weights, group=self.owners.group)
 
 
 def make_buckets(members: Sequence[Member], dtype: torch.dtype, owners: Axis) -> list[Bucket]:
     """In the order in which backward fills them.
 
-    A tied parameter is alone in its bucket, so that both stages lay it out alike. Parameters that every tensor rank
-    holds whole are kept apart from split ones.
+    A tied parameter is alone in its bucket, so that both stages lay it out alike. The others share one only if they are
+    of one chunk, and the tensor ranks treat them alike.
     """
     groups: list[list[Member]] = []
-    filling: dict[bool, list[Member]] = {}
+    filling: dict[object, list[Member]] = {}
     for shard, parameter in reversed([member for member in members if not member[0].tied]):
-        group = filling.get(shard.split, [])
+        group = filling.get(kind := (shard.split, shard.partial, shard.chunk), [])
         grain = math.lcm(_grain(shard), *(_grain(other) for other, _ in group))
         if not group or grain > _MOST_GRAIN or sum(other.numel() for _, other in group) >= BUCKET_SIZE:
             groups.append(group := [])
-            filling[shard.split] = group
+            filling[kind] = group
         group.append((shard, parameter))
     place = {shard.name: index for index, (shard, _) in enumerate(members)}
     groups.sort(key=lambda group: -place[group[-1][0].name])

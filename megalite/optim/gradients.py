@@ -14,16 +14,16 @@ from megalite.optim.buckets import Bucket
 class Gradients:
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self.buckets = buckets
-        self.reducing = False
         self.started = 0  # buckets whose reduction has begun; every replica begins them in the same order
         for bucket in buckets:
             for parameter in bucket.parameters:
                 parameter.register_post_accumulate_grad_hook(partial(self._delivered, bucket))
 
-    def backward(self, output: Tensor, gradient: Tensor | None, last: bool) -> None:
-        self.reducing = last
+    def backward(self, output: Tensor, gradient: Tensor | None, last: bool, chunk: int = 0) -> None:
+        """`last` says that this is the step's last micro-batch."""
         for bucket in self.buckets:
-            bucket.missing = len(bucket.parameters)
+            if bucket.chunk == chunk:
+                bucket.missing, bucket.final = len(bucket.parameters), last
         if output.requires_grad:
             output.backward(gradient)
 
@@ -36,8 +36,10 @@ class Gradients:
         bucket.missing -= 1
         if bucket.missing == 0:
             bucket.collect()
-            while self.reducing and self.started < len(self.buckets) and self.buckets[self.started].missing <= 0:
-                self.buckets[self.started].start_reduction()
+            for waiting in self.buckets[self.started :]:
+                if not waiting.final or waiting.missing > 0:
+                    break
+                waiting.start_reduction()
                 self.started += 1
 
     def reduce(self) -> Tensor:
@@ -47,7 +49,7 @@ class Gradients:
                 bucket.collect()
         for bucket in self.buckets[self.started :]:
             bucket.start_reduction()
-        self.started, self.reducing = 0, False
+        self.started = 0
         squares = torch.zeros((), dtype=torch.float64, device=get_grid().device)
         for bucket in self.buckets:
             bucket.finish_reduction()

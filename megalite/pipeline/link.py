@@ -1,69 +1,98 @@
-"""Transfers between neighbouring stages. Shapes change with every micro-batch, so a header goes first."""
+"""Transfers between neighbouring stages. Shapes change with every micro-batch, so a header goes first.
 
-from typing import Any
+NCCL has no tags, and runs a pair of ranks' transfers in the order posted. So each group carries one kind of tensor in
+one direction, and a send is awaited only once `window` newer ones of its kind are under way.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megalite.mpu.data import MAX_DIMS
-from megalite.mpu.grid import Grid
+from megalite.mpu.grid import Axis, Grid
 
 _DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool]
 
 
-class Link:
-    """On the first and the last stage, the calls that have no neighbour move nothing."""
+class Neighbour(NamedTuple):
+    rank: int
+    activations: Axis
+    gradients: Axis
 
-    def __init__(self, grid: Grid) -> None:
-        self.ahead, self.back, self.device = grid.pipeline, grid.pipeline_back, grid.device
-        ranks, stage = grid.pipeline.ranks, grid.pipeline.rank
-        self.before = ranks[stage - 1] if stage > 0 else None
-        self.after = ranks[stage + 1] if stage + 1 < len(ranks) else None
-        on_gloo = self.ahead.group is self.ahead.host  # which sends from host memory only
-        self.wire = torch.device("cpu") if on_gloo else grid.device
-        self.in_flight: list[tuple[Any, Tensor]] = []
+
+class Transfer(NamedTuple):
+    work: Any  # None for an empty tensor
+    tensor: Tensor
+
+    def wait(self) -> Tensor:
+        if self.work is not None:
+            self.work.wait()
+        return self.tensor
+
+
+class Link:
+    """The stages form a ring: with several chunks a rank, the last rank hands on to the first."""
+
+    def __init__(self, grid: Grid, chunks: int = 1) -> None:
+        ranks, self.stage, self.stages = grid.pipeline.ranks, grid.pipeline.rank, grid.pipeline.size
+        along, around = (grid.pipeline, grid.pipeline_back), (grid.ends, grid.ends_back)
+        self.before = Neighbour(ranks[self.stage - 1], *(along if self.stage > 0 else around))
+        self.after = Neighbour(ranks[(self.stage + 1) % self.stages], *(along if self.stage + 1 < self.stages else around))
+        self.chunks, self.device = chunks, grid.device
+        self.wire = torch.device("cpu") if grid.pipeline.group is grid.pipeline.host else grid.device  # gloo's limit
+        self.window = 2 if chunks == 1 else self.stages + 1
+        self.sent = {kind: deque[Transfer]() for kind in ("header", "activation", "gradient")}
+        self._connect()
+
+    def is_first(self, chunk: int) -> bool:
+        return self.stage == 0 and chunk == 0
+
+    def is_last(self, chunk: int) -> bool:
+        return self.stage == self.stages - 1 and chunk == self.chunks - 1
+
+    def _connect(self) -> None:
+        """NCCL's first transfer between two ranks blocks both hosts. Here they come in an order that cannot jam."""
+        token = torch.zeros(1, device=self.wire)
+        for edge in range(self.stages - (self.chunks == 1)):
+            for operation, peer, stage in ((dist.isend, self.after, edge), (dist.irecv, self.before, edge + 1)):
+                for axis in peer[1:] if stage % self.stages == self.stage else ():
+                    _post(operation, token, peer.rank, axis.group).wait()
 
     def send_activation(self, output: Tensor) -> None:
-        if self.after is not None:
-            wants_gradient = output.requires_grad and torch.is_grad_enabled()
-            header = [_DTYPES.index(output.dtype), wants_gradient, output.ndim, *output.shape]
-            # Over gloo, so that the receiver learns the shape without waiting for its device.
-            self._post(dist.isend, torch.tensor(header + [0] * (MAX_DIMS - output.ndim)), self.after, self.ahead.host)
-            self._post(dist.isend, output.detach().to(self.wire).contiguous(), self.after, self.ahead.group)
+        header = [_DTYPES.index(output.dtype), output.requires_grad and torch.is_grad_enabled(), output.ndim]
+        peer, axis, _ = self.after
+        # Over gloo, so that the receiver learns the shape without waiting for its device.
+        self._send("header", torch.tensor([*header, *output.shape] + [0] * (MAX_DIMS - output.ndim)), peer, axis.host)
+        self._send("activation", output.detach().to(self.wire), peer, axis.group)
 
-    def receive_activation(self) -> Tensor | None:
-        if self.before is None:
-            self.wait()
-            return None
-        header = torch.empty(3 + MAX_DIMS, dtype=torch.int64)
-        dist.recv(header, self.before, self.ahead.host)
+    def receive_activation(self) -> Tensor:
+        peer, axis, _ = self.before
+        header = _post(dist.irecv, torch.empty(3 + MAX_DIMS, dtype=torch.int64), peer, axis.host).wait()
         dtype, wants_gradient, ndim, *sizes = header.tolist()
-        activation = self._receive(sizes[:ndim], _DTYPES[dtype], self.before, self.ahead.group)
-        return activation.requires_grad_(bool(wants_gradient))
+        activation = torch.empty(sizes[:ndim], dtype=_DTYPES[dtype], device=self.wire)
+        return _post(dist.irecv, activation, peer, axis.group).wait().to(self.device).requires_grad_(bool(wants_gradient))
 
-    def send_gradient(self, given: Tensor | None) -> None:
-        if self.before is not None and given is not None and given.requires_grad:
-            gradient = torch.zeros_like(given) if given.grad is None else given.grad
-            self._post(dist.isend, gradient.to(self.wire).contiguous(), self.before, self.back.group)
+    def send_gradient(self, given: Tensor) -> None:
+        gradient = torch.zeros_like(given) if given.grad is None else given.grad
+        self._send("gradient", gradient.to(self.wire), self.before.rank, self.before.gradients.group)
 
-    def receive_gradient(self, output: Tensor) -> Tensor | None:
-        if self.after is None or not output.requires_grad:
-            self.wait()
-            return None
-        return self._receive(output.shape, output.dtype, self.after, self.back.group)
+    def expect_gradient(self, output: Tensor) -> Transfer:
+        buffer = torch.empty(output.shape, dtype=output.dtype, device=self.wire)
+        return _post(dist.irecv, buffer, self.after.rank, self.after.gradients.group)
 
-    def wait(self) -> None:
-        for work, _ in self.in_flight:
-            work.wait()
-        self.in_flight.clear()
+    def _send(self, kind: str, tensor: Tensor, peer: int, group: Any) -> None:
+        self.sent[kind].append(_post(dist.isend, tensor.contiguous(), peer, group))
+        if len(self.sent[kind]) > self.window:
+            self.sent[kind].popleft().wait()
 
-    def _receive(self, shape: Any, dtype: torch.dtype, peer: int, group: Any) -> Tensor:
-        buffer = torch.empty(shape, dtype=dtype, device=self.wire)
-        self._post(dist.irecv, buffer, peer, group)
-        self.wait()
-        return buffer.to(self.device)
+    def flush(self) -> None:
+        for transfers in self.sent.values():
+            while transfers:
+                transfers.popleft().wait()
 
-    def _post(self, operation: Any, tensor: Tensor, peer: int, group: Any) -> None:
-        if tensor.numel():
-            self.in_flight.append((operation(tensor, peer, group), tensor))
+
+def _post(operation: Any, tensor: Tensor, peer: int, group: Any) -> Transfer:
+    return Transfer(operation(tensor, peer, group) if tensor.numel() else None, tensor)

@@ -1,52 +1,76 @@
-"""The order of a stage's forward and backward passes, and the one function that follows such an order."""
+"""The order of a rank's forward and backward passes, and the one function that follows such an order."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megalite.pipeline.link import Link
-
-Pass = tuple[Literal["forward", "backward"], int]  # and the micro-batch
+from megalite.pipeline.link import Link, Transfer
 
 
-def forward_only(count: int) -> list[Pass]:
-    return [("forward", i) for i in range(count)]
+class Pass(NamedTuple):
+    forward: bool
+    micro_batch: int
+    chunk: int
 
 
-def one_forward_one_backward(count: int, stage: int, stages: int) -> list[Pass]:
-    """1F1B: a stage runs ahead until the pipeline is full and then alternates, which bounds its live activations."""
-    ahead = min(stages - stage - 1, count)
-    passes = forward_only(ahead)
-    for i in range(count):
-        if i + ahead < count:
-            passes.append(("forward", i + ahead))
-        passes.append(("backward", i))
+def _rounds(count: int, stages: int, chunks: int, forward: bool) -> list[list[Pass]]:
+    """As many micro-batches at a time as there are stages go through one chunk after another."""
+    order = range(chunks) if forward else range(chunks)[::-1]
+    groups = [range(start, min(start + stages, count)) for start in range(0, count, stages)]
+    return [[Pass(forward, i, chunk) for chunk in order for i in group] for group in groups]
+
+
+def forward_only(count: int, stages: int = 1, chunks: int = 1) -> list[Pass]:
+    return [one for group in _rounds(count, stages, chunks, True) for one in group]
+
+
+def one_forward_one_backward(count: int, stage: int, stages: int, chunks: int = 1) -> list[Pass]:
+    """1F1B: a rank runs ahead until the pipeline is full and then alternates, which bounds its live activations.
+
+    With several chunks this is the interleaved schedule (Narayanan et al. 2021). That needs whole rounds, so the
+    short batch at the end of an epoch drains the pipeline after each.
+    """
+    rounds = _rounds(count, stages, chunks, True), _rounds(count, stages, chunks, False)
+    if chunks > 1 and count % stages:
+        return [one for pair in zip(*rounds, strict=True) for group in pair for one in group]
+    forwards, backwards = ([one for group in side for one in group] for side in rounds)
+    ahead = stages - stage - 1 if chunks == 1 else 2 * (stages - stage - 1) + (chunks - 1) * stages
+    passes = forwards[:ahead]
+    for number, backward in enumerate(backwards):
+        passes += [*forwards[ahead + number : ahead + number + 1], backward]
     return passes
 
 
 def run_schedule(
     passes: Sequence[Pass],
     link: Link,
-    forward: Callable[[int, Tensor | None], Tensor],
-    backward: Callable[[Tensor, Tensor | None, bool], None],
+    forward: Callable[[Pass, Tensor | None], Tensor],
+    backward: Callable[[Pass, Tensor, Tensor | None], None],
 ) -> None:
-    """`forward(i, input)` gives the stage's output or the loss; `backward(output, its gradient, is the last one)`.
+    """`forward(pass, input)` gives the stage's output or the loss; `backward(pass, output, its gradient)`."""
+    live: dict[tuple[int, ...], tuple[Tensor | None, Tensor]] = {}
+    expected: Transfer | None = None
 
-    A pass's send stays in flight until the next pass's receive is posted, and then both are awaited. So two
-    neighbours that send to each other at once cannot block, even where a send lasts until it is received.
-    """
-    live: dict[int, tuple[Tensor | None, Tensor]] = {}
-    for number, (direction, i) in enumerate(passes, 1):
-        if direction == "forward":
-            given = link.receive_activation()
-            output = forward(i, given)
-            link.send_activation(output)
+    def expect(one: Pass | None) -> Transfer | None:
+        if one is None or one.forward or one[1:] not in live or link.is_last(one.chunk):
+            return None
+        output = live[one[1:]][1]
+        return link.expect_gradient(output) if output.requires_grad else None
+
+    for one, following in zip(passes, [*passes[1:], None], strict=False):
+        if one.forward:
+            given = None if link.is_first(one.chunk) else link.receive_activation()
+            expected = expect(following)  # so that it arrives during this pass
+            output = forward(one, given)
+            if not link.is_last(one.chunk):
+                link.send_activation(output)
             if torch.is_grad_enabled():
-                live[i] = given, output
+                live[one[1:]] = given, output
         else:
-            given, output = live.pop(i)
-            backward(output, link.receive_gradient(output), number == len(passes))
-            link.send_gradient(given)
-    link.wait()
+            transfer, (given, output), expected = expected or expect(one), live.pop(one[1:]), None
+            backward(one, output, transfer.wait().to(link.device) if transfer else None)
+            if given is not None and given.requires_grad:
+                link.send_gradient(given)
+    link.flush()

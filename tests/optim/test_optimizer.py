@@ -8,7 +8,7 @@ from torch import nn
 from megalite.config import Config
 from megalite.model import MSAModel
 from megalite.optim.optimizer import Optimizer
-from megalite.optim.schedule import learning_rate
+from megalite.optim.schedule import Schedule
 from tests.jobs import on_ranks
 
 
@@ -17,7 +17,7 @@ def test_steps_are_torch_s_adamw_with_clipping():
     ours = nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7), nn.Linear(7, 3))
     theirs = copy.deepcopy(ours)
     config = Config(lr=0.01, lr_warmup_iters=0, lr_decay_style="constant", weight_decay=0.1, clip_grad=2.0)
-    optimizer = Optimizer(ours, config, torch.float32)
+    optimizer = Optimizer([ours], config, torch.float32)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in theirs.parameters()]
     peer = torch.optim.AdamW(groups, lr=0.01)
     for step in range(8):
@@ -35,7 +35,7 @@ def test_steps_are_torch_s_adamw_with_clipping():
 def test_updates_too_small_for_bf16_add_up_in_the_master_weights():
     model = nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)
-    optimizer = Optimizer(model, Config(lr=1e-4, lr_warmup_iters=0, lr_decay_style="constant"), torch.bfloat16)
+    optimizer = Optimizer([model], Config(lr=1e-4, lr_warmup_iters=0, lr_decay_style="constant"), torch.bfloat16)
     for _ in range(200):
         optimizer.gradients.backward(model.weight.sum(), None, True)
         optimizer.step(math.sqrt(optimizer.gradients.reduce()))
@@ -48,13 +48,13 @@ def test_updates_too_small_for_bf16_add_up_in_the_master_weights():
 )
 def test_the_learning_rate_warms_up_and_decays(style, halfway, after):
     config = Config(lr=1.0, min_lr=0.1, lr_warmup_iters=10, train_iters=110, lr_decay_style=style)
-    assert [learning_rate(config, step) for step in (1, 10, 61, 250)] == pytest.approx([0.1, 1, halfway, after])
+    assert [Schedule().rate(config, step) for step in (1, 10, 61, 250)] == pytest.approx([0.1, 1, halfway, after])
 
 
 def state_bytes():
     config = Config(hidden_size=128, use_distributed_optimizer=True)
     model = MSAModel(config=config)
-    return Optimizer(model, config, torch.bfloat16).state_bytes / sum(p.numel() for p in model.parameters())
+    return Optimizer([model], config, torch.bfloat16).state_bytes / sum(p.numel() for p in model.parameters())
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])
