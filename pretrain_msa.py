@@ -11,6 +11,7 @@ from megalite.data.msa_dataset import build_datasets
 from megalite.model import MSAStage
 from megalite.model.transformer import Collector
 from megalite.training import Sums, pretrain
+from megalite.training.reports import ContactReports
 
 DEFAULTS = {"model_type": "msa"}
 
@@ -35,7 +36,8 @@ def forward_step(data_iterator: Iterator[Any], model: MSAStage, input_tensor: Te
 
 
 def main(argv: list[str] | None = None) -> None:
-    pretrain(train_valid_test_datasets_provider, model_provider, forward_step, args_defaults=DEFAULTS, argv=argv)
+    functions = train_valid_test_datasets_provider, model_provider, forward_step
+    pretrain(*functions, args_defaults=DEFAULTS, argv=argv, hooks=ContactReports())
     if get_args().attention_save:
         Collector.dump(Path(get_args().save or ".", "attention"))
 

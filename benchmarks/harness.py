@@ -94,7 +94,7 @@ def _now(device: torch.device) -> float:
 
 def _our_steps(case: Case, config: Config, data: Samples, dtype: torch.dtype) -> Iterator[tuple[float, float]]:
     script, data.packed = import_module(case.script), True
-    trainer = Trainer(config, script.model_provider(), script.forward_step, dtype)
+    trainer = Trainer(config, script.model_provider, script.forward_step, dtype)
     for batch in trainer.batches(data, batch_ranges(0, config.global_batch_size)):
         step = trainer.step(data, batch)
         assert not step.skipped

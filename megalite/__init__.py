@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from megalite import mpu
     from megalite.config import IterCounter, get_args
     from megalite.data.sources import get_tokenizer
+    from megalite.inference import load_model, read_alignment
     from megalite.messages import UserError, print_rank_0
     from megalite.metrics import read_history
     from megalite.training.timers import get_timers
 
 __version__ = "0.1.0"
-__all__ = ["IterCounter", "UserError", "get_args", "get_timers", "get_tokenizer", "mpu", "print_rank_0", "read_history"]
+__all__ = ["IterCounter", "UserError", "get_args", "get_timers", "get_tokenizer", "load_model", "mpu", "print_rank_0", "read_alignment", "read_history"]
 
 _HOMES = {
     "IterCounter": "config",
@@ -23,7 +24,9 @@ _HOMES = {
     "get_args": "config",
     "get_timers": "training.timers",
     "get_tokenizer": "data.sources",
+    "load_model": "inference",
     "print_rank_0": "messages",
+    "read_alignment": "inference",
     "read_history": "metrics",
 }
 

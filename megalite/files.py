@@ -1,9 +1,13 @@
 """Reading small files with clear errors, and writing so that no kill or full disk leaves half a file under its name."""
 
+import csv
+import io
 import json
 import os
+import re
 import secrets
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -85,6 +89,46 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode())
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A new folder that takes the name `path` only once it is whole."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists already. Remove it, or choose another --output.")
+    partial = partial_name(path.resolve())
+    with writing(path):
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            partial.replace(path.resolve())
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def unique_names() -> Callable[[str], str]:
+    """A function that gives each name back, with ~2, ~3 and so on after one that it has given before."""
+    given: set[str] = set()
+
+    def unique(name: str) -> str:
+        result, number = name, 1
+        while result in given:
+            result = f"{name}~{(number := number + 1)}"
+        given.add(result)
+        return result
+
+    return unique
+
+
+def csv_text(rows: Iterable[Sequence[Any]]) -> str:
+    """A spreadsheet would run a cell that starts like a formula, so such text gets an apostrophe before it."""
+
+    def safe(cell: Any) -> Any:
+        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{cell}" if risky and not re.fullmatch(r"[-+][\d.,]*([eE][-+]?\d+)?", cell) else cell
+
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(safe, row) for row in rows)
+    return text.getvalue()
 
 
 def sync_folder(folder: Path) -> None:

@@ -64,8 +64,12 @@ def find_checkpoint(run: Path, ranks: Axis, ours: bool = False) -> Checkpoint | 
     return None
 
 
-def require_checkpoint(run: Path, ranks: Axis) -> Checkpoint:
+def require_checkpoint(run: Path, ranks: Axis, as_result: bool = False) -> Checkpoint:
+    """The newest sound one. A classifier's result is the one that validation picked."""
     if checkpoint := find_checkpoint(run, ranks):
+        if as_result and checkpoint.state["model"]["kind"] == "classifier" and checkpoint.path != run:
+            best = checkpoint_path(run, checkpoint.state["progress"]["best"] or checkpoint.state["iteration"])
+            return checkpoint if best == checkpoint.path else find_checkpoint(best, ranks) or checkpoint
         return checkpoint
     cause = "holds no checkpoint" if run.exists() else "does not exist"
     raise UserError(f"{run} {cause}. Name a run's --save folder, or an iter_ folder in one.")
@@ -84,11 +88,11 @@ def remove_unfinished(run: Path) -> None:
 
 
 def prune(run: Path, keep: int | None) -> None:
-    """After a save: note the best checkpoint by validation loss, and remove all but it and the newest `keep`."""
+    """After a save: note the best checkpoint by validation, and remove all but it and the newest `keep`."""
     checkpoints, losses = list_checkpoints(run), {}
     for iteration, path in list(checkpoints.items()):
         try:
-            losses[iteration] = json.loads((path / STATE).read_bytes())["valid_loss"]
+            losses[iteration] = json.loads((path / STATE).read_bytes())["criterion"]
         except (OSError, ValueError, KeyError):
             del checkpoints[iteration]  # damaged, and so never deleted
     best = min((i for i in losses if losses[i] is not None), key=losses.__getitem__, default=None)

@@ -1,5 +1,6 @@
 """The `megalite` command. Each subcommand is a module with `add_arguments` and `run`, imported only when named."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -13,14 +14,25 @@ COMMANDS = {
     "merge": "join datasets",
     "inspect": "describe a dataset, an alignment file or a checkpoint",
     "report": "draw the curves of one run or several",
+    "plan": "list the layouts that fit a model on some GPUs",
+    "import": "make a run from a fair-esm file or a Hugging Face model",
+    "export": "write a run in fair-esm's or Hugging Face's format",
+    "contacts": "predict residue contacts from alignments",
+    "fit-contacts": "fit the regression from attention heads to contacts",
+    "score": "score protein variants",
+    "embed": "write embeddings of alignments, sequences or text",
+    "fill-mask": "show the likeliest tokens for a [MASK]",
+    "generate": "continue or answer a prompt",
+    "classify": "label new sequences or texts",
 }
+_MODULES = {"import": "import_model"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv and argv[0] in COMMANDS:
-            command = import_module(f"megalite.cli.{argv[0].replace('-', '_')}")
+            command = import_module(f"megalite.cli.{_MODULES.get(argv[0], argv[0]).replace('-', '_')}")
             parser = Parser(prog=f"megalite {argv[0]}", description=command.__doc__)
             command.add_arguments(parser)
             command.run(parser.parse(argv[1:]))
@@ -29,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except UserError as error:
         print_error(error)
         sys.exit(1)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -44,6 +44,7 @@ def _describe_checkpoint(run: Path) -> None:
     facts = {
         "model": f"{state['model']['kind'] or 'custom'}, {count(parameters, 'parameter')}",
         "flags": ", ".join(f"{flag_name(name)} {value}" for name, value in state["model"]["flags"].items()),
+        "task": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in state["model"]["task"].items()),
         "tokenizer": state["tokenizer"] and restore_tokenizer(state["tokenizer"]),
     }
     if state["optimizer"]:
@@ -52,7 +53,7 @@ def _describe_checkpoint(run: Path) -> None:
             "trained": f"{count(steps, 'step')} on {count(samples, 'sample')}",
             "data": state["recipe"]["data"],
             "saved on": ", ".join(f"{name} {ranks}" for name, ranks in state["layout"].items()),
-            "validation loss": state["valid_loss"] and f"{state['valid_loss']:.4f}",
+            "best by validation": state["progress"]["best"] and f"iteration {state['progress']['best']}",
             "iterations in this run": ", ".join(map(str, list_checkpoints(run))),
         }
     print(f"checkpoint {checkpoint.path}: iteration {state['iteration']}, format {state['version']}, ", end="")

@@ -17,7 +17,7 @@ from megalite.metrics import read_history
 Curve = dict[int, float]  # by iteration
 Run = dict[tuple[str, str], Curve]  # by metric and split
 
-_MARKERS = {"valid": "o", "test": "s"}
+_MARKERS = {"valid": "o", "test": "s", "epoch": "D"}
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>megalite report</title>
 <style>body {{font: 15px system-ui; margin: 2em}} img {{max-width: 100%}} table {{border-collapse: collapse}}
@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
     for metric in set(args.metrics or []) - set(known):
         raise UserError(f"--metrics {metric}: no run has it. They have: {', '.join(known)}.")
     picture = io.BytesIO()
-    _draw(runs, args.metrics or known).savefig(picture, format="png" if kind == "html" else kind, dpi=120)
+    _draw(runs, args.metrics or known).savefig(picture, format="png" if kind == "html" else kind, dpi=120, bbox_inches="tight")
     with atomic_file(output) as file:
         file.write(_page(runs, picture.getvalue()).encode() if kind == "html" else picture.getvalue())
     print(f"wrote {output}")
@@ -57,7 +57,7 @@ def _read(folder: str) -> Run:
     curves: Run = {}
     for line in read_history(folder):
         for metric, value in line.items():
-            if metric != "iteration" and isinstance(value, int | float):
+            if metric not in ("iteration", "epoch") and isinstance(value, int | float):
                 curves.setdefault((metric, line["split"]), {})[line["iteration"]] = value
     if not curves:
         raise UserError(f"{folder} has no metrics yet. Wait for its first --log-interval.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from megalite.config import schema
 from megalite.config.flags import check_bounds, flag_name
-from megalite.messages import UserError
+from megalite.messages import UserError, notice
 
 
 @dataclass(kw_only=True)
@@ -62,6 +62,9 @@ class Config(
         each, stages = self.num_layers_per_virtual_pipeline_stage, self.pipeline_model_parallel_size
         if each is None:
             return 1
+        if self.attention_save:
+            notice("--attention-save runs the plain pipeline, so --num-layers-per-virtual-pipeline-stage has no effect.")
+            return 1
         flag = f"--num-layers-per-virtual-pipeline-stage {each}"
         if stages == 1 or self.num_layers % (each * stages):
             raise UserError(
@@ -101,7 +104,8 @@ class Config(
 
         default("ffn_hidden_size", 4 * self.hidden_size)
         default("init_method_std", (3 * self.hidden_size) ** -0.5)
-        default("max_position_embeddings", max(1024, self.max_length, self.seq_length))
+        fitting = max(self.seq_length, *{"aft": [0], "bert": [512]}.get(self.model_type or "", [1024, self.max_length]))
+        default("max_position_embeddings", fitting)
         default("max_row_embeddings", max(1024, self.max_aligns))
         default("eval_max_length", self.max_position_embeddings)
         default("global_batch_size", self.micro_batch_size * self.data_parallel_size)

@@ -41,7 +41,7 @@ class ModelConfig:
     num_attention_heads: int = flag(4, "attention heads", least=1, without=["aft"])
     ffn_hidden_size: int = flag(None, "width of the MLP (default: 4 x hidden)", least=1)
     seq_length: int = flag(128, "longest sequence, in tokens; alignments use --max-length instead", least=2)
-    max_position_embeddings: int = flag(None, "size of the position table (default: 1024, or what fits)", least=2)
+    max_position_embeddings: int = flag(None, "size of the position table (default: what the samples need)", least=2)
     hidden_dropout: float = flag(0.1, "dropout on embeddings and residual branches", least=0, below=1)
     attention_dropout: float = flag(0.0, "dropout on attention; above 0, layouts give different runs", least=0, below=1, without=["aft"])
     layernorm_epsilon: float = flag(1e-5, "added to the variance in each LayerNorm", least=0)
@@ -111,12 +111,12 @@ class TokenizerConfig:
         None, "how input becomes ids (default: by the input and the flags below)", choices=TOKENIZER_TYPES
     )
     vocab_file: str | None = flag(None, "WordPiece's vocab.txt, or GPT-2's vocab.json")
-    merge_file: str | None = flag(None, "GPT-2's merges.txt", models=_TEXT)
-    tokenizer_model: str | None = flag(None, "a SentencePiece file, or a Hugging Face name or folder", models=_TEXT)
+    merge_file: str | None = flag(None, "GPT-2's merges.txt", without=["msa"])
+    tokenizer_model: str | None = flag(None, "a SentencePiece file, or a Hugging Face name or folder", without=["msa"])
     vocab_size: int | None = flag(
-        None, "pieces for SentencePiece to learn (default: 8000), or NullTokenizer's ids", least=1, models=_TEXT
+        None, "pieces for SentencePiece to learn (default: 8000), or NullTokenizer's ids", least=1, without=["msa"]
     )
-    tokenizer_from: str | None = flag(None, "take the tokenizer of this dataset or run", models=_TEXT)
+    tokenizer_from: str | None = flag(None, "take the tokenizer of this dataset or run", without=["msa"])
 
 
 @dataclass(kw_only=True)

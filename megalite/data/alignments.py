@@ -12,6 +12,7 @@ from megalite.config.schema import InputConfig
 from megalite.data.helpers import native
 from megalite.data.inputs import Input, find_inputs, unpack
 from megalite.data.text import head_text, marked_encoding
+from megalite.files import unique_names
 from megalite.messages import UserError
 from megalite.tokenizer.protein import END_OF_QUERY, GAP, TOKENS
 
@@ -28,6 +29,10 @@ _NULS = re.compile(rb"\0+")
 class Alignment(NamedTuple):
     name: str
     rows: np.ndarray  # uint8 `[rows, columns]`, with the query first
+
+    @property
+    def query(self) -> str:
+        return "".join(TOKENS[index] for index in self.rows[0])
 
 
 def looks_like_alignment(source: Input) -> bool:
@@ -46,13 +51,13 @@ def read_alignments(source: Input) -> Iterator[Alignment | UserError]:
 
 def find_alignments(paths: Sequence[str]) -> Iterator[Alignment]:
     """Those in files, folders and archives. The first fault is raised."""
-    found = False
+    found, unique = False, unique_names()
     for source in unpack(find_inputs(paths)):
         for result in read_alignments(source) if not source.in_folder or looks_like_alignment(source) else []:
             if isinstance(result, UserError):
                 raise result
             found = True
-            yield result
+            yield result._replace(name=unique(result.name))
     if not found:
         raise UserError(f"there is no alignment in {', '.join(paths)}. Check the path.")
 

@@ -57,6 +57,10 @@ def generated_text(documents: int = 2000) -> list[list[str]]:
     return text
 
 
+def topic_of(sentence: str) -> str:
+    return next(who.split()[0] for who, *_ in _TOPICS if sentence.split()[1] in who.split())
+
+
 def generate_text(tokenizer: Tokenizer) -> Corpus:
     notice("no --data-path: training on GENERATED text. The model will know nothing of real language.")
     try:

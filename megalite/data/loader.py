@@ -81,15 +81,14 @@ class Loader:
         for batch in map_ahead(self._build, ranges, workers or 0):
             for micro in batch.micro_batches:
                 if isinstance(micro.data, Packed):
-                    tensors = micro.data.tensors.items()
-                    micro.data.tensors = {name: tensor.to(self.device, non_blocking=True) for name, tensor in tensors}
+                    micro.data = micro.data.to(self.device)
             yield batch
 
     def _build(self, samples: range) -> Batch:
         dataset = self.dataset
         alone = isinstance(dataset, Samples) and dataset.one_per_call and not dataset.packed
         size = 1 if alone or self.config.attention_save else self.config.micro_batch_size
-        weighed = self.replicas > 1 and isinstance(dataset, Samples)
+        weighed = isinstance(dataset, Samples) and (self.replicas > 1 or len(samples) > size > 1)
         hands = deal(samples, [dataset.cost(index) if weighed else 1 for index in samples], self.replicas)
         mine, longest, shortest = hands[self.replica], hands[0], hands[-1]
         cuts = [slice(start, start + size) for start in range(0, len(mine), size)]

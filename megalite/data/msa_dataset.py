@@ -18,13 +18,27 @@ from megalite.messages import UserError, count, notice
 FAIR_ESM_SHIFT = 2  # fair-esm's positions start here; --fake-input and the model's table allow for it
 
 
+def position_offset(start: int, columns: int, config: Config) -> int:
+    """A crop from the far end of a long protein takes the last positions that the table has."""
+    return max(0, min(start, config.max_position_embeddings - columns - FAIR_ESM_SHIFT * config.fake_input))
+
+
+def pack_alignments(
+    texts: Sequence[np.ndarray], offsets: Sequence[int], config: Config, labels: Sequence[np.ndarray] | None = None
+) -> Packed:
+    """Each text is `[rows, columns]`, with `[CLS]` in column 0. Beside `tokens` come their `positions` and `rows`."""
+    rows, columns = zip(*(np.indices(text.shape) for text in texts), strict=True)
+    shift = FAIR_ESM_SHIFT * config.fake_input
+    positions = [ids + offset * (ids > 0) + shift for ids, offset in zip(columns, offsets, strict=True)]
+    return pack_tokens({"tokens": texts, "positions": positions, "rows": rows}, labels)
+
+
 class MSASamples(Samples):
     one_per_call = True
 
     def __init__(self, corpus: Corpus, documents: range, order: Order, config: Config) -> None:
         self.corpus, self.order, self.config = corpus, order, config
         self.items: Sequence[int] = range(corpus.bounds[documents.start], corpus.bounds[documents.stop])
-        self.shift = FAIR_ESM_SHIFT if config.fake_input else 0
         if config.attention_save:
             self.max_length, self.mask_prob = min(config.eval_max_length, config.max_position_embeddings), 0.0
             fitting = [item for item in self.items if item_width(corpus[item]) < self.max_length]
@@ -72,23 +86,14 @@ class MSASamples(Samples):
             "labels": labels,
             "loss_mask": scored.astype(np.int64),
             "raw_msa_sample": np.where(scored, labels, tokens)[:, 1:],
-            # A crop from the far end of a long protein takes the last positions that the table has.
-            "offset": max(0, min(start, config.max_position_embeddings - columns - self.shift)),
+            "offset": position_offset(start, columns, config),
             "msa_aligns": rows,
             "msa_length": columns,
         }
 
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
-        """`tokens`, `positions` and `rows` are `[tokens]`; `scored` indexes them, and `labels` goes with it."""
-        positions, row_ids = [], []
-        for sample in samples:
-            rows, columns = sample["text"].shape
-            ids = np.arange(columns) + sample["offset"]
-            ids[0] = 0
-            positions.append(np.tile(ids + self.shift, rows))
-            row_ids.append(np.repeat(np.arange(rows), columns))
-        grids = {"tokens": [sample["text"] for sample in samples], "positions": positions, "rows": row_ids}
-        packed = pack_tokens(grids, [sample["labels"] for sample in samples])
+        texts, offsets, labels = ([sample[name] for sample in samples] for name in ("text", "offset", "labels"))
+        packed = pack_alignments(texts, offsets, self.config, labels)
         packed.counts = dict.fromkeys(("lm loss", "masked accuracy"), len(packed["scored"]))
         return packed
 

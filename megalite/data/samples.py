@@ -26,6 +26,11 @@ class Packed:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.tensors[name]
 
+    def to(self, device: torch.device) -> "Packed":
+        """Without waiting for the device, where the tensors are pinned."""
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        return Packed(moved, self.shapes, self.counts)
+
     @property
     def num_tokens(self) -> int:
         return sum(map(math.prod, self.shapes))

@@ -1,5 +1,8 @@
 """What the device can do: its precisions and its speed."""
 
+import ctypes
+import os
+import platform
 import time
 from typing import Any
 
@@ -15,6 +18,14 @@ def wants_gpu(choice: str) -> bool:
     if choice == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda, but PyTorch sees no GPU. Check the driver and the build, or use --device cpu.")
     return choice != "cpu" and torch.cuda.is_available()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor's pages to the system, and the next step faults them in again, zeroed."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
 
 
 def choose_dtype(flags: Any, device: torch.device) -> torch.dtype:

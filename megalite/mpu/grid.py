@@ -82,6 +82,17 @@ def get_grid() -> Grid:
 
 
 @contextmanager
+def alone(grid: Grid | None = None) -> Iterator[None]:
+    """Inside, this process is a job of its own, or pretends to have another place."""
+    global _grid
+    before, _grid = _grid, grid or Grid()
+    try:
+        yield
+    finally:
+        _grid = before
+
+
+@contextmanager
 def in_chunk(chunk: int, chunks: int) -> Iterator[None]:
     global _chunk
     before, _chunk = _chunk, (chunk, chunks)

@@ -1,6 +1,7 @@
 """The order of a rank's forward and backward passes, and the one function that follows such an order."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -48,6 +49,7 @@ def run_schedule(
     link: Link,
     forward: Callable[[Pass, Tensor | None], Tensor],
     backward: Callable[[Pass, Tensor, Tensor | None], None],
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> None:
     """`forward(pass, input)` gives the stage's output or the loss; `backward(pass, output, its gradient)`."""
     live: dict[tuple[int, ...], tuple[Tensor | None, Tensor]] = {}
@@ -61,7 +63,8 @@ def run_schedule(
 
     for one, following in zip(passes, [*passes[1:], None], strict=False):
         if one.forward:
-            given = None if link.is_first(one.chunk) else link.receive_activation()
+            with waiting():
+                given = None if link.is_first(one.chunk) else link.receive_activation()
             expected = expect(following)  # so that it arrives during this pass
             output = forward(one, given)
             if not link.is_last(one.chunk):
@@ -70,7 +73,9 @@ def run_schedule(
                 live[one[1:]] = given, output
         else:
             transfer, (given, output), expected = expected or expect(one), live.pop(one[1:]), None
-            backward(one, output, transfer.wait().to(link.device) if transfer else None)
+            with waiting():
+                gradient = transfer.wait().to(link.device) if transfer else None
+            backward(one, output, gradient)
             if given is not None and given.requires_grad:
                 link.send_gradient(given)
     link.flush()

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from megalite.checkpoint.hugging_face import why_not_exportable
 from megalite.checkpoint.lock import FolderLock
 from megalite.config import Config, parse_args, set_args
 from megalite.data.loader import num_items, seed_generators
@@ -17,6 +18,7 @@ from megalite.messages import UserError, notice
 from megalite.mpu.grid import get_grid
 from megalite.training import start
 from megalite.training.failures import Watch
+from megalite.training.hooks import Hooks
 from megalite.training.job import connect, join_job
 from megalite.training.loop import Loop
 from megalite.training.scores import Sums
@@ -36,6 +38,7 @@ def pretrain(
     args_defaults: Mapping[str, Any] | None = None,
     *,
     argv: Sequence[str] | None = None,
+    hooks: Hooks | None = None,
 ) -> None:
     """Train, evaluate and save as the command line (or `argv`) says. docs/api.md describes the three functions.
 
@@ -49,14 +52,15 @@ def pretrain(
         lock = FolderLock(Path(config.save)) if config.save and get_grid().world.rank == 0 else None
         if lock:
             cleanup.callback(lock.release)
-        checkpoint = start.choose_checkpoint(config)
+        checkpoint = start.choose_checkpoint(config, cleanup)
 
         seed_generators(derive_key(config.seed, "datasets"))
         datasets = _provide_datasets(train_valid_test_dataset_provider, config)
-        seed_generators(derive_key(config.seed, "model", get_grid().pipeline.rank))
-        trainer = Trainer(config, model_provider(), forward_step_func, dtype, watch.beat)
+        trainer = Trainer(config, model_provider, forward_step_func, dtype, watch.beat)
         progress = start.restore(checkpoint, config, trainer, datasets[0])
-        complete = Loop(config, trainer, datasets, progress, lock).run(watch)
+        if trainer.stage and (why := why_not_exportable(trainer.stage.describe())):
+            notice(f"this model cannot be exported: {why}.")
+        complete = Loop(trainer, datasets, progress, lock, hooks or Hooks()).run(watch)
     if not complete:
         sys.exit(0)
 
@@ -71,6 +75,8 @@ def _provide_datasets(provider: Callable[[list[int]], Sequence[Any]], config: Co
         raise UserError("--skip-train has nothing to evaluate. Give --valid-data-path, and no --eval-iters 0.")
     if not (train or config.skip_train or config.attention_save):
         raise UserError("there is no training data. Give --train-data-path or a share in --split, or --skip-train.")
+    if config.lr_decay_style == "plateau" and config.trains and (not valid or config.eval_iters == 0):
+        raise UserError("--lr-decay-style plateau follows the validation loss. Give validation data, or another style.")
     if config.epochs:
         config.set_length(config.epochs * -(-train // config.global_batch_size))
     if "num_workers" in config.given and config.num_workers and train and not isinstance(datasets[0], Samples):

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from megalite.config import Config
 
-_FORMATS = {"learning rate": ".2e", "tokens per second": ",.0f", "MFU": ".1%", "loss scale": "g", "skipped steps": "g"}
+_FORMATS = {"learning rate": ".2e", "tokens per second": ",.0f", "MFU": ".1%", "loss scale": "g", "skipped steps": "g", "epoch": "g"}
 
 
 def _show(name: str, value: float) -> str:
@@ -26,31 +26,33 @@ def _line(head: str, values: Mapping[str, float]) -> str:
 class Display:
     def __init__(self, config: Config) -> None:
         self.config, self.console = config, Console(highlight=False)
-        self.latest: tuple[Mapping[str, float], str] = {}, ""
+        self.latest: tuple[Mapping[str, float], str, str] = {}, "", ""
         self.live: Live | None = None
         self.on_terminal = sys.stdout.isatty() and not self.console.is_dumb_terminal
 
-    def step(self, values: Mapping[str, float], seconds_left: float, line_is_due: bool) -> None:
-        self.latest = values, f"{timedelta(seconds=round(seconds_left))} left"
+    def step(self, values: Mapping[str, float], place: str, seconds_left: float, line_is_due: bool) -> None:
+        head = f"iteration {self.config.iteration}/{self.config.train_iters}{place}"
+        self.latest = values, f"{timedelta(seconds=round(seconds_left))} left", head
         if not self.on_terminal:
             if line_is_due:
-                head = f"iteration {self.config.iteration}/{self.config.train_iters}"
                 print(f"{_line(head, values)} | {self.latest[1]}", flush=True)
         elif self.live is None:
             self.live = Live(console=self.console, get_renderable=self._render, redirect_stderr=sys.stderr.isatty())
             self.live.start()
 
     def scores(self, split: str, values: Mapping[str, float]) -> None:
-        line = _line(f"{split} at iteration {self.config.iteration}", values)
+        self.say(_line(f"{split} at iteration {self.config.iteration}", values))
+
+    def say(self, text: str) -> None:
         if self.on_terminal:
-            self.console.print(Text(line, "green"))
+            self.console.print(Text(text, "green"))
         else:
-            print(line, flush=True)
+            print(text, flush=True)
 
     def _render(self) -> Group:
-        (values, left), done, total = self.latest, self.config.iteration, self.config.train_iters
+        (values, left, head), done, total = self.latest, self.config.iteration, self.config.train_iters
         bar = Table.grid(padding=(0, 1))
-        bar.add_row(Text(f"iteration {done}/{total}", "bold"), ProgressBar(total, done, 40), Text(left, "yellow"))
+        bar.add_row(Text(head, "bold"), ProgressBar(total, done, 25), Text(left, "yellow"))
         cells = [Text.assemble((name, "dim"), " ", (_show(name, value), "bold cyan")) for name, value in values.items()]
         figures = Table.grid(padding=(0, 3))
         for start in range(0, len(cells), 3):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import signal
 import sys
 import sysconfig
 import threading
@@ -69,6 +70,8 @@ class Watch:
         if error is None or isinstance(error, SystemExit):
             self.done.set()
         elif self.ranks > 1:
+            with suppress(ValueError):  # off the main thread
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it as soon as any rank has died
             self._fail(lambda: self._describe(error), traceback.extract_tb(trace))
         else:
             self.done.set()

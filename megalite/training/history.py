@@ -1,7 +1,5 @@
 """A run's records: `run.json`, `metrics.jsonl`, and from that `metrics.csv` and TensorBoard."""
 
-import csv
-import io
 import json
 import os
 import platform
@@ -15,7 +13,7 @@ import torch
 
 import megalite
 from megalite.config import Config
-from megalite.files import write_text, writing
+from megalite.files import csv_text, write_text, writing
 from megalite.metrics import Line, read_history
 from megalite.training.board import Board
 
@@ -27,7 +25,7 @@ class History:
         self.run = Path(config.save) if config.save else None
         self.columns = ["iteration", "split"]
         self.board: Board | None = None
-        trains = not (config.skip_train or config.attention_save)
+        trains = config.trains
         lines = read_history(self.run) if self.run and (self.run / "metrics.jsonl").exists() else []
         lines = [line for line in lines if line["iteration"] <= config.iteration or not trains]
         self.written = {(line["iteration"], line["split"]) for line in lines if line["iteration"] == config.iteration}
@@ -37,7 +35,7 @@ class History:
             write_text(self.run / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
             self._write_table(lines)
         if folder := config.tensorboard_dir or (self.run and self.run / "tensorboard"):
-            self.board = Board(Path(folder), name)
+            self.board = Board(Path(folder), name, config.iteration if trains else sys.maxsize)
             for line in lines:
                 self._plot(line)
 
@@ -47,7 +45,7 @@ class History:
         if self.run:
             self._add(self.run / "metrics.jsonl", json.dumps(line) + "\n")
             if line.keys() <= set(self.columns):
-                self._add(self.run / "metrics.csv", _rows([[line.get(name) for name in self.columns]]))
+                self._add(self.run / "metrics.csv", csv_text([[line.get(name) for name in self.columns]]))
             else:
                 self._write_table(read_history(self.run))
         self._plot(line)
@@ -65,19 +63,12 @@ class History:
     def _write_table(self, lines: list[Line]) -> None:
         assert self.run
         self.columns = list(dict.fromkeys([*self.columns, *(name for line in lines for name in line)]))
-        # A spreadsheet would run a name that starts like a formula.
-        header = ["'" * name.startswith(("=", "+", "-", "@", "\t", "\r")) + name for name in self.columns]
-        write_text(self.run / "metrics.csv", _rows([header, *([line.get(c) for c in self.columns] for line in lines)]))
+        write_text(self.run / "metrics.csv", csv_text([self.columns, *([line.get(c) for c in self.columns] for line in lines)]))
 
     def _plot(self, line: Line) -> None:
         if self.board:
             values = {name: value for name, value in line.items() if name not in ("iteration", "split")}
             self.board.add_scalars(line["split"], values, line["iteration"])
-
-
-def _rows(rows: list[list[Any]]) -> str:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
-    return text.getvalue()
 
 
 def _describe_run(path: Path, name: str, config: Config, recipe: dict[str, Any], replace: bool) -> str:

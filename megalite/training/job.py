@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from megalite import mpu
 from megalite.config import Config
+from megalite.kernels.apex import from_apex
 from megalite.kernels.compiler import use_compiler
-from megalite.kernels.device import choose_dtype, wants_gpu
+from megalite.kernels.device import choose_dtype, keep_freed_memory, wants_gpu
 from megalite.messages import UserError
 
 _TIMEOUT_MARGIN = timedelta(seconds=30)  # so that our watchdog, which says where each rank is, speaks first
@@ -52,6 +53,11 @@ def join_job(config: Config) -> torch.dtype:
         torch.cuda.set_device(device)
     else:
         _share_cores()
+        keep_freed_memory()
+    if config.use_apex:
+        from_apex("optimizers", "FusedAdam")
+        if not on_gpu:
+            raise UserError("--use-apex needs a GPU, and this run is on the CPU. Drop the flag.")
     config.device = device.type
     config.distributed_backend = config.distributed_backend or ("nccl" if on_gpu else "gloo")
     config.num_workers = 2 * on_gpu if config.num_workers is None else config.num_workers
@@ -67,7 +73,7 @@ def join_job(config: Config) -> torch.dtype:
         atexit.register(_leave)  # not sooner: a script may go on with Collector.dump
     mpu.destroy_model_parallel()
     sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-    mpu.initialize_model_parallel(*sizes, device=device, timeout=timeout)
+    mpu.initialize_model_parallel(*sizes, context_parallel_size=config.context_parallel_size, device=device, timeout=timeout)
     return dtype
 
 
@@ -91,11 +97,12 @@ def _choose_device(config: Config) -> torch.device:
 
 def too_few_gpus(config: Config, gpus: int, processes: int, argv: list[str]) -> str:
     """Of a repeated flag the last counts, so each mend is the user's own command with something added."""
-    command, replica = shlex.join(argv), config.tensor_model_parallel_size * config.pipeline_model_parallel_size
+    command, replica = shlex.join(argv), config.replica_size
     replicas = gpus // replica
     while replicas and "global_batch_size" in config.given and config.global_batch_size % replicas:
         replicas -= 1
     unsplit = "" if replicas else " --tensor-model-parallel-size 1 --pipeline-model-parallel-size 1"
+    unsplit += " --context-parallel-size 1" * (not replicas and config.context_parallel_size > 1)
     return (
         f"this node runs {processes} processes but has {gpus} GPU{'s' * (gpus > 1)}, and NCCL needs one for each. "
         "Use one of these:\n"

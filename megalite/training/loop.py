@@ -3,19 +3,23 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 from megalite.checkpoint.folder import checkpoint_path
 from megalite.checkpoint.lock import FolderLock
 from megalite.checkpoint.saver import Saver
+from megalite.checkpoint.tensors import TensorReader
 from megalite.config import Config
 from megalite.data.loader import Batch, batch_ranges, num_items
+from megalite.data.samples import Samples
 from megalite.messages import UserError, notice, print_rank_0
 from megalite.mpu.grid import get_grid
 from megalite.training.failures import Watch
+from megalite.training.hooks import Hooks
 from megalite.training.monitor import Monitor
+from megalite.training.profile import make_profiler
 from megalite.training.signals import Stop
 from megalite.training.start import Progress, recipe, saved_state
 from megalite.training.timers import get_timers
@@ -26,18 +30,22 @@ class Loop:
     """Every rank runs this and takes each decision alike, since each rests on sums over all of them."""
 
     def __init__(
-        self, config: Config, trainer: Trainer, datasets: Sequence[Any], progress: Progress, lock: FolderLock | None
+        self, trainer: Trainer, datasets: Sequence[Any], progress: Progress, lock: FolderLock | None, hooks: Hooks
     ) -> None:
-        self.config, self.trainer, self.progress = config, trainer, progress
+        self.config, self.trainer, self.progress, self.hooks = (config := trainer.config), trainer, progress, hooks
         self.train_data, self.valid_data, self.test_data = datasets
         self.stop, self.stopping = Stop(config.exit_duration_in_mins), False
         self.check_lock = lock.check if lock else lambda: None
         self.saver = None
-        if config.save and not (config.skip_train or config.attention_save):
+        if config.save and config.trains:
             self.saver = Saver(Path(config.save), config.keep_checkpoints, get_grid().background, self.check_lock)
-        exists = bool(config.save) and checkpoint_path(Path(config.save or ""), config.iteration).exists()
-        self.saved = config.iteration if get_grid().world.gather_objects(exists)[0] else None
+        self.saved = config.iteration if self._is_saved(config.iteration) else None
         self.monitor = Monitor(config, trainer, datasets, recipe(config, self.train_data))
+        hooks.start(trainer, self.monitor, self.valid_data)
+
+    def _is_saved(self, iteration: int) -> bool:
+        run = self.config.save
+        return get_grid().world.gather_objects(bool(run and checkpoint_path(Path(run), iteration).exists()))[0]
 
     def run(self, watch: Watch) -> bool:
         """True if the run is complete, False if it stopped early."""
@@ -49,7 +57,7 @@ class Loop:
             watch.timeout = 60 * config.distributed_timeout_minutes
             if config.attention_save:
                 for dataset in (self.train_data, self.valid_data, self.test_data):
-                    self._evaluate(dataset)
+                    self._evaluate("attention", dataset)
             else:
                 if not config.skip_train:
                     self._train()
@@ -69,15 +77,25 @@ class Loop:
         epoch = num_items(self.train_data) if config.epochs else None
         ranges = batch_ranges(self.progress.samples, config.global_batch_size, epoch)
         batches = self.trainer.batches(self.train_data, ranges)
-        while not self.stopping:
-            started = time.perf_counter()
-            self._step(next(batches), started)
-            if config.iteration == config.train_iters:
-                return
-            improved = self._validate_if_due()
-            self.stopping |= bool(config.exit_interval and config.iteration % config.exit_interval == 0)
-            if config.iteration % config.save_interval == 0 or (improved and config.keep_checkpoints):
-                self._save()
+        with make_profiler(config) if config.profile else nullcontext() as profiler:
+            while not self.stopping:
+                started = time.perf_counter()
+                with self.trainer.timed("data"):
+                    batch = next(batches)
+                self._step(batch, started)
+                self.hooks.after_step()
+                if profiler:
+                    profiler.step()
+                if config.iteration == config.train_iters:
+                    return
+                worth_keeping = self._validate_if_due() and (config.keep_checkpoints or self.hooks.keeps_best)
+                self.stopping |= bool(config.exit_interval and config.iteration % config.exit_interval == 0)
+                if self._is_due(config.save_interval) or worth_keeping:
+                    self._save()
+
+    def _is_due(self, interval: int) -> bool:
+        """At each multiple of `interval`, and under --epochs at the end of each."""
+        return any(every and self.config.iteration % every == 0 for every in (interval, self.monitor.epoch_length))
 
     def _step(self, batch: Batch, started: float) -> None:
         config, progress = self.config, self.progress
@@ -90,7 +108,7 @@ class Loop:
         due = config.iteration % config.log_interval == 0 or config.iteration == config.train_iters
         if due:
             self.check_lock()
-        self.monitor.step(step, progress.window, time.perf_counter() - started, due)
+        self.monitor.step(step, progress, time.perf_counter() - started, due)
         if progress.faults >= config.max_skipped_steps:
             if self.saver:
                 self.saver.wait()
@@ -102,29 +120,36 @@ class Loop:
             )
 
     def _validate_if_due(self) -> bool:
-        iteration = self.config.iteration
-        due = iteration > 0 and iteration % self.config.eval_interval == 0 and self.progress.validated != iteration
-        return due and self._validate()
-
-    def _validate(self) -> bool:
-        """True if the loss is the best so far."""
-        if (scores := self._evaluate(self.valid_data)) is None:
+        """True if that gave the best result so far."""
+        config = self.config
+        if not config.iteration or not self._is_due(config.eval_interval) or self.progress.validated == config.iteration:
             return False
-        self.monitor.scores("valid", scores)
-        progress, losses = self.progress, [value for name, value in scores.items() if "loss" in name]
-        loss = sum(losses) if losses and math.isfinite(sum(losses)) else None
-        progress.validated, progress.valid_loss = self.config.iteration, loss
-        if loss is None or (progress.best_valid_loss is not None and loss >= progress.best_valid_loss):
-            return False
-        progress.best_valid_loss = loss
-        return True
+        if (scores := self._validate()) is not None:
+            self.monitor.scores("valid", scores)
+            if math.isfinite(loss := self._loss(scores)):
+                self.trainer.optimizer.schedule.observe(config, loss)
+        return self.progress.best == config.iteration
 
-    def _evaluate(self, dataset: Any) -> dict[str, float] | None:
+    def _loss(self, scores: dict[str, float]) -> float:
+        packed = isinstance(self.valid_data, Samples) and self.valid_data.packed
+        names = self.valid_data.losses if packed else [name for name in scores if "loss" in name]
+        return sum(scores[name] for name in names) if names else math.nan
+
+    def _validate(self) -> dict[str, float] | None:
+        if (scores := self._evaluate("valid", self.valid_data)) is None:
+            return None
+        progress, criterion = self.progress, self.hooks.criterion(scores, self._loss(scores))
+        progress.validated, progress.criterion = self.config.iteration, criterion if math.isfinite(criterion) else None
+        if math.isfinite(criterion) and (progress.best_criterion is None or criterion < progress.best_criterion):
+            progress.best, progress.best_criterion = self.config.iteration, criterion
+        return scores
+
+    def _evaluate(self, split: str, dataset: Any) -> dict[str, float] | None:
         if self.stopping or not num_items(dataset) or (self.config.eval_iters == 0 and not self.config.attention_save):
             return None
-        scores = self.trainer.evaluate(dataset, lambda: bool(self.stop.reason))
-        self.stopping = scores is None
-        return scores
+        evaluation = self.trainer.evaluate(dataset, lambda: bool(self.stop.reason))
+        self.stopping = evaluation is None
+        return evaluation and evaluation.scores | self.hooks.judge(split, dataset, evaluation)
 
     def _save(self) -> None:
         if self.saver and self.saved != self.config.iteration:
@@ -134,13 +159,21 @@ class Loop:
             self.saved = self.config.iteration
 
     def _finish(self) -> None:
-        if (scores := self._evaluate(self.test_data)) is not None:
-            self.monitor.scores("test", scores)
-        self._validate()
+        valid, best = self._validate(), self.config.iteration
         self._save()
         if self.saver:
             self.saver.wait()
             print_rank_0(f"saved {checkpoint_path(self.saver.run, self.config.iteration)}")
+            if self.hooks.keeps_best and not self.stopping and self._is_saved(wanted := self.progress.best or best):
+                optimizer, best = self.trainer.optimizer, wanted
+                TensorReader(checkpoint_path(self.saver.run, best)).read_into(list(optimizer.tensors(weights_only=True)))
+                optimizer.publish()
+        if (scores := self._evaluate("test", self.test_data)) is not None:
+            self.monitor.scores("test", scores)
+        if valid is not None:
+            self.monitor.scores("valid", valid)
+        if not self.stopping:
+            self.hooks.at_end(best)
         if self.stopping:
             reason = next(filter(None, get_grid().world.gather_objects(self.stop.reason)), "--exit-interval")
             hint = " The same command resumes the run." if self.saver else ""

@@ -1,7 +1,7 @@
 """From steps to lines of metrics. Every rank keeps the totals; rank 0 shows and writes them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from megalite.config import Config
@@ -12,6 +12,7 @@ from megalite.mpu.grid import get_grid
 from megalite.training.display import Display
 from megalite.training.history import History
 from megalite.training.scores import means
+from megalite.training.start import Progress
 from megalite.training.trainer import Step, Trainer
 
 
@@ -22,6 +23,7 @@ class Monitor:
         weights = sum(one.tensor.numel() for one in optimizer.tensors(weights_only=True) if one.primary)
         state_bytes = max(grid.world.gather_objects(optimizer.state_bytes))  # and all ranks now measure at once
         sums = trainer.sum({"weights": weights, "peak": peak_flops(grid.device, trainer.dtype)})
+        self.epoch_length = -(-num_items(datasets[0]) // config.global_batch_size) if config.epochs else 0  # in steps
         self.peak = sums["peak"]
         self.speed = dict.fromkeys(("steps", "seconds", "tokens", "flops"), 0.0)  # since the last line, in this process
         print_rank_0(
@@ -35,12 +37,14 @@ class Monitor:
         self.history = History(config, recipe) if grid.world.rank == 0 else None
         self.display = Display(config) if grid.world.rank == 0 else None
 
-    def step(self, step: Step, window: dict[str, float], seconds: float, line_is_due: bool) -> None:
-        """Add a step to `window`, which checkpoints keep, so that a resumed run's lines are the unbroken run's."""
+    def step(self, step: Step, progress: Progress, seconds: float, line_is_due: bool) -> None:
+        """Add a step to the totals that checkpoints keep, so that a resumed run's lines are the unbroken run's."""
+        window, epoch = progress.window, progress.epoch
         added = {} if step.fault else {key: total for key, total in step.totals.items() if "/" in key}
         added |= {"skipped steps": 1} if step.skipped else {"sum/grad norm": step.grad_norm, "count/grad norm": 1}
         for key, value in added.items():
-            window[key] = window.get(key, 0) + value
+            for totals in (window, epoch) if self.epoch_length else (window,):
+                totals[key] = totals.get(key, 0) + value
         for key, value in (step.totals | {"steps": 1, "seconds": seconds}).items():
             if key in self.speed:
                 self.speed[key] += value
@@ -53,12 +57,29 @@ class Monitor:
         line |= {"MFU": flops / seconds / self.peak} if flops else {}
         if step.fault:
             print_rank_0(f"iteration {self.config.iteration} skipped: {step.fault}")
+        number, batch = divmod(self.config.iteration - 1, self.epoch_length or 1)
         if self.display:
-            self.display.step(line, (self.config.train_iters - self.config.iteration) * seconds / steps, line_is_due)
+            place = f", epoch {number + 1}, batch {batch + 1}/{self.epoch_length}" if self.epoch_length else ""
+            mean = {f"epoch's mean {name}": value for name, value in list(means(epoch).items())[:1]}
+            left = (self.config.train_iters - self.config.iteration) * seconds / steps
+            self.display.step(line | mean, place, left, line_is_due)
         if line_is_due:
             self._write("train", line)
             window.clear()
             self.speed = dict.fromkeys(self.speed, 0.0)
+        if batch + 1 == self.epoch_length:
+            self.scores("epoch", {"epoch": number + 1} | means(epoch))
+            epoch.clear()
+
+    def text(self, tag: str, text: str) -> None:
+        if self.display:
+            self.display.say(text)
+        if self.history and self.history.board:
+            self.history.board.add_text(tag, text, self.config.iteration)
+
+    def picture(self, tag: str, draw: Callable[[], bytes]) -> None:
+        if self.history and self.history.board:
+            self.history.board.add_image(tag, draw(), self.config.iteration)
 
     def scores(self, split: str, scores: dict[str, float]) -> None:
         if self.display:

@@ -23,11 +23,13 @@ class Sums:
     """The last stage's result for a packed micro-batch.
 
     The loop divides each sum by the count of that name over the whole global batch, so the result does not depend on
-    how the batch was cut. It minimises the total of `losses`, and reports those and the `metrics`.
+    how the batch was cut. It minimises the total of `losses`, and reports those and the `metrics`. `outputs`
+    has a row for each sample, which evaluation gathers.
     """
 
     losses: dict[str, Tensor]
     metrics: dict[str, Tensor] = field(default_factory=dict)
+    outputs: Tensor | None = None
 
 
 class Scores:
@@ -38,6 +40,7 @@ class Scores:
         self.batch_size = len(batch.samples)
         self.totals: dict[str, Value] = defaultdict(float)
         self.losses: list[tuple[MicroBatch, Tensor]] = []
+        self.outputs: list[tuple[Sequence[int], Tensor]] = []
         self.denominators: dict[str, Tensor] = {}
         if loss_names:
             counts = [sum(micro.data.counts[name] for micro in batch.micro_batches) for name in loss_names]
@@ -50,6 +53,8 @@ class Scores:
             loss = torch.stack([total / self.denominators[name] for name, total in result.losses.items()]).sum()
             for name, total in (result.losses | result.metrics).items():
                 self._note(name, total, micro.data.counts[name])
+            if result.outputs is not None:
+                self.outputs.append((micro.samples, result.outputs.detach()))
         elif isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping):
             size = len(micro.samples)
             loss = torch.as_tensor(result[0]).reshape(()) * (size / self.batch_size)
@@ -73,7 +78,7 @@ class Scores:
 
 def means(totals: Mapping[str, float]) -> dict[str, float]:
     """Each name's sum over its count, losses first. With nothing to score, the mean is 0."""
-    names = sorted((key[4:] for key in totals if key.startswith("sum/")), key=lambda name: "loss" not in name)
+    names = sorted((key[4:] for key in totals if key.startswith("sum/")), key=lambda name: (name != "lm loss", "loss" not in name))
     return {name: totals[f"sum/{name}"] / max(1.0, totals[f"count/{name}"]) for name in names}
 
 

@@ -1,11 +1,17 @@
 """Where a run starts: anew, from its own newest checkpoint, or from another run's."""
 
 import dataclasses
+import shutil
+import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megalite.checkpoint.folder import Checkpoint, find_checkpoint, remove_unfinished, require_checkpoint
+from megalite.checkpoint.convert import is_head
+from megalite.checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints, remove_unfinished, require_checkpoint
+from megalite.checkpoint.hugging_face import import_hugging_face
+from megalite.checkpoint.manifest import STATE
 from megalite.checkpoint.tensors import TensorReader
 from megalite.config import Config
 from megalite.config.flags import flag_name
@@ -21,6 +27,8 @@ _RECIPE = (
     *("seed", "global_batch_size", "mask_prob", "max_tokens", "max_aligns", "max_length", "msa_shuffle", "seq_length"),
     *("hidden_dropout", "attention_dropout", "optimizer", "lr", "min_lr", "lr_warmup_iters", "lr_decay_iters"),
     *("lr_decay_style", "weight_decay", "clip_grad", "adam_beta1", "adam_beta2", "adam_eps", "bf16", "fp16"),
+    *("lr_hold_iters", "scale_lr_by_world_size", "sentence_task", "short_seq_prob", "whole_word_masking"),
+    *("frequency_penalty", "score_reply_only", "frozen_layers", "class_weights", "pooling", "select_by"),
 )
 
 
@@ -30,13 +38,15 @@ class Progress:
 
     samples: int = 0  # drawn so far: the whole state of the data
     window: dict[str, float] = field(default_factory=dict)  # totals since the last line of metrics
+    epoch: dict[str, float] = field(default_factory=dict)  # and since the epoch began
     faults: int = 0  # non-finite steps in a row
-    validated: int | None = None  # the last iteration that was, and its loss
-    valid_loss: float | None = None
-    best_valid_loss: float | None = None
+    validated: int | None = None  # the last iteration that was, and its result, where lower is better
+    criterion: float | None = None
+    best: int | None = None  # the same for the best
+    best_criterion: float | None = None
 
 
-def choose_checkpoint(config: Config) -> Checkpoint | None:
+def choose_checkpoint(config: Config, cleanup: ExitStack) -> Checkpoint | None:
     """The run's own checkpoint if it has one, else that of `--load`. Its model's size fills in the flags not given."""
     world, checkpoint = get_grid().world, None
     if config.save and config.load and Path(config.save).resolve() == Path(config.load).resolve():
@@ -50,24 +60,39 @@ def choose_checkpoint(config: Config) -> Checkpoint | None:
     if checkpoint:
         config.finetune = False  # the fine-tuning has begun, and this is its resumption
     elif config.load:
-        checkpoint = require_checkpoint(Path(config.load), world)
-    elif config.skip_train or config.attention_save:
+        checkpoint = require_checkpoint(Path(config.load), world, as_result=not config.trains or config.finetune)
+    elif config.pretrained:
+        checkpoint, config.finetune = require_checkpoint(_pretrained(config, cleanup), world), True
+    elif not config.trains:
         notice("there is no checkpoint in --save or --load, so the weights are random.")
     if checkpoint:
         state = checkpoint.state
         config.saved_tokenizer = state["tokenizer"]
         if state["optimizer"] is None:
             config.finetune = True  # an imported model has weights alone
-        resumes = not (config.finetune or config.skip_train or config.attention_save)
-        batch = {"global_batch_size": state["recipe"]["global_batch_size"]} if resumes else {}
         _check_flags(checkpoint, config)
-        config.adopt(state["model"]["flags"] | batch)
+        resumed = {"global_batch_size": state["recipe"]["global_batch_size"]} if config.trains and not config.finetune else {}
+        task = state["model"]["task"] if not config.finetune else {}
+        config.adopt(state["model"]["flags"] | task | resumed)
     return checkpoint
+
+
+def _pretrained(config: Config, cleanup: ExitStack) -> Path:
+    """A run as it is. Rank 0 alone downloads and converts a Hugging Face model, into a folder that ends with the job."""
+    source, world = Path(config.pretrained or ""), get_grid().world
+    if list_checkpoints(source) or (source / STATE).exists():
+        return source
+    folder = None
+    if world.rank == 0:
+        folder = Path(tempfile.mkdtemp(".partial", "iter_pretrained.", config.save))
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        import_hugging_face(config.pretrained or "", folder)
+    return world.gather_objects(folder)[0]
 
 
 def _check_flags(checkpoint: Checkpoint, config: Config) -> None:
     saved = checkpoint.state["model"]
-    _check_kind(checkpoint, config.model_type)
+    _check_kind(checkpoint, config.model_type, config.finetune)
     unlike = [
         f"{flag_name(name)} is {value} there and {getattr(config, name)} here"
         for name, value in saved["flags"].items()
@@ -80,9 +105,9 @@ def _check_flags(checkpoint: Checkpoint, config: Config) -> None:
         )
 
 
-def _check_kind(checkpoint: Checkpoint, kind: str | None) -> None:
+def _check_kind(checkpoint: Checkpoint, kind: str | None, finetune: bool) -> None:
     saved = checkpoint.state["model"]["kind"]
-    if kind and kind != saved:
+    if kind and kind != saved and not (finetune and {kind, saved} == {"bert", "classifier"}):
         raise UserError(
             f"{checkpoint.path} holds a model of the kind {saved or 'custom'}, and this script's is {kind}. Use the "
             "script that saved it, or another folder."
@@ -94,14 +119,18 @@ def restore(checkpoint: Checkpoint | None, config: Config, trainer: Trainer, tra
         print_rank_0(f"starting anew{f': {config.save} holds no checkpoint' if config.save else ''}")
         return Progress()
     state, optimizer = checkpoint.state, trainer.optimizer
-    _check_kind(checkpoint, trainer.stage.kind if trainer.stage else None)
+    _check_kind(checkpoint, trainer.stage.kind if trainer.stage else None, config.finetune)
     if config.tokenizer and state["tokenizer"] and config.tokenizer.describe() != state["tokenizer"]:
-        raise UserError(
-            f"{checkpoint.path} was trained with {restore_tokenizer(state['tokenizer'])}, and the data have another "
-            f"vocabulary: {config.tokenizer}. Preprocess them with the checkpoint's tokenizer."
-        )
-    trains = not (config.skip_train or config.attention_save)
+        restore_tokenizer(state["tokenizer"]).check_same(config.tokenizer, str(checkpoint.path), "the data")
+    trains = config.trains
     reader, held = TensorReader(checkpoint.path), list(optimizer.tensors(weights_only=config.finetune or not trains))
+    if config.finetune and trainer.stage:
+        relabelled = state["model"]["task"].get("labels") != config.labels
+        new = {one.shard.name for one in held if is_head(one.shard.name)} - reader.shapes.keys()
+        new |= {one.shard.name for one in held if relabelled and one.shard.name.startswith("model.classes.")}
+        held = [one for one in held if one.shard.name not in new]
+        if parts := sorted({name.split(".")[1] for names in get_grid().world.gather_objects(new) for name in names}):
+            notice(f"these parts start from random weights: {', '.join(parts)}.")
     reader.read_into(held)
     optimizer.publish()
     used = set().union(*get_grid().world.gather_objects({one.shard.name for one in held}))
@@ -109,7 +138,7 @@ def restore(checkpoint: Checkpoint | None, config: Config, trainer: Trainer, tra
         leftover = f"{checkpoint.path} has {len(unused)} weights that this model lacks, such as {unused[0]}"
         if not config.finetune:
             raise UserError(f"{leftover}. Use the model that it was saved with, or --finetune to drop them.")
-        notice(f"{leftover}: dropped.")
+        notice(f"these parts of the checkpoint are not used: {', '.join(sorted({n.split('.')[1] for n in unused}))}.")
     if config.finetune:
         print_rank_0(f"starting anew, with the weights of {checkpoint.path}")
         return Progress()
@@ -133,8 +162,8 @@ def saved_state(config: Config, trainer: Trainer, train_data: Any, progress: Pro
     """All of a checkpoint but its tensors."""
     return {
         "iteration": config.iteration,
-        "valid_loss": progress.valid_loss if progress.validated == config.iteration else None,
-        "model": trainer.stage.describe() if trainer.stage else {"kind": None, "flags": {}},
+        "criterion": progress.criterion if progress.validated == config.iteration else None,
+        "model": trainer.stage.describe() if trainer.stage else {"kind": None, "flags": {}, "task": {}},
         "optimizer": trainer.optimizer.state(),
         "progress": dataclasses.asdict(progress),
         "recipe": recipe(config, train_data),

@@ -1,6 +1,10 @@
-"""Megatron's named timers. They read the host's clock and never wait for the device."""
+"""Megatron's named timers. A script's own read the host's clock, and never wait for the device."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 from megalite.messages import UserError
 
@@ -26,6 +30,16 @@ class Timer:
 class Timers(dict[str, Timer]):
     def __call__(self, name: str) -> Timer:
         return self.setdefault(name, Timer(name))
+
+    @contextmanager
+    def part(self, name: str, device: torch.device) -> Iterator[None]:
+        """Time a part of a step for `--profile`, waiting for the device so that its work counts here."""
+        self(name).start()
+        with torch.profiler.record_function(name):
+            yield
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        self(name).stop()
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {timer.seconds:.2f} s" for name, timer in self.items())

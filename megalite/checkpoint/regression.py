@@ -1,0 +1,38 @@
+"""The logistic regression from a run's attention heads to contacts, kept beside its checkpoints."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megalite.checkpoint.folder import Checkpoint
+from megalite.files import read_json, write_text
+from megalite.messages import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Regression:
+    weights: list[float]  # layer by layer, head by head
+    bias: float
+    fitted_on: list[str] | None = field(default_factory=list)  # None where nothing was fitted
+
+    def save(self, run: Path, iteration: int) -> None:
+        write_text(_path(run, iteration), json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}))
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Regression":
+        """The one that was fitted for this checkpoint, else the mean of the heads."""
+        path, flags = _path(checkpoint.path.parent, checkpoint.state["iteration"]), checkpoint.state["model"]["flags"]
+        heads = flags["num_layers"] * flags["num_attention_heads"]
+        if not path.exists():
+            return cls([1 / heads] * heads, 0.0, None)
+        saved = read_json(path)
+        if saved.pop("version", None) != FORMAT_VERSION or len(saved.get("weights", [])) != heads:
+            raise UserError(f"{path} is not for this model or this megalite. Run megalite fit-contacts again.")
+        return cls(**saved)
+
+
+def _path(run: Path, iteration: int) -> Path:
+    return run / f"contact_regression_{iteration:07d}.json"

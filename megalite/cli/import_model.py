@@ -1,0 +1,23 @@
+"""Make a run from one of fair-esm's MSA Transformer files, or from a Hugging Face BERT or ESM-2."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from megalite.checkpoint.fair_esm import import_fair_esm
+from megalite.checkpoint.hugging_face import import_hugging_face
+from megalite.config.flags import Parser
+from megalite.files import atomic_folder
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("source", help="a fair-esm .pt file, or a Hugging Face name or folder")
+    parser.add_argument("--output", required=True, type=Path, metavar="RUN", help="a new folder")
+
+
+def run(args: Namespace) -> None:
+    with atomic_folder(args.output) as folder:
+        if Path(args.source).is_file() or args.source.endswith(".pt"):
+            import_fair_esm(Path(args.source), folder)
+        else:
+            import_hugging_face(args.source, folder)
+    print(f"wrote {args.output}: use it as any run, or train on from it with --load {args.output}")
