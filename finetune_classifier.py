@@ -1,4 +1,4 @@
-"""Fine-tune a classifier of proteins, texts or records. `--help` lists the flags; docs/api.md explains the functions."""
+"""Fine-tune a classifier of proteins, texts or records. docs/api.md explains the three functions."""
 
 from collections.abc import Iterator
 from typing import Any

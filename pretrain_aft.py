@@ -1,4 +1,4 @@
-"""Train an Attention Free Transformer on text or dialogue. `--help` lists the flags; docs/api.md explains the functions."""
+"""Train an Attention Free Transformer on text or dialogue. docs/api.md explains the three functions."""
 
 from collections.abc import Iterator
 from typing import Any

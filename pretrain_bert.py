@@ -1,4 +1,4 @@
-"""Pretrain a BERT on text, proteins or codes. `--help` lists the flags; docs/api.md explains the functions."""
+"""Pretrain a BERT on text, proteins or codes. docs/api.md explains the three functions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,6 @@ from megalite import get_args, mpu
 from megalite.data.bert_dataset import build_datasets
 from megalite.model import BertStage
 from megalite.training import Sums, pretrain
-
 
 DEFAULTS = {"model_type": "bert", "lr": 1e-3}
 

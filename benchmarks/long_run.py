@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import psutil
+import torch
 from torch import Tensor
 
 import pretrain_msa as script
@@ -27,7 +28,7 @@ def train(flags: str, forward_step: Any) -> None:
 def pauses() -> str:
     """The paper's model on small samples, so that a step is short and any hold-up by the writer shows."""
     steps: dict[bool, list[float]] = {False: [], True: []}
-    copies, paused, written, savers = [], [], [], []
+    copies, paused, written, savers = list[float](), list[float](), list[float](), list[Saver]()
     step, save, write = Trainer.step, Saver.save, Saver._write
 
     def timed(function: Any, times: list[float], *arguments: Any, **options: Any) -> Any:
@@ -38,6 +39,7 @@ def pauses() -> str:
     def timed_save(saver: Saver, held: Any, state: Any) -> None:
         held, savers[:] = list(held), [saver]
         saver.wait()
+        [one.tensor.to("cpu", copy=True) for one in held]  # so that neither timing pays for fresh pages
         timed(lambda: [one.tensor.to("cpu", copy=True) for one in held], copies)
         timed(save, paused, saver, held, state)
 
@@ -45,6 +47,7 @@ def pauses() -> str:
         writing = any(saver.thread.is_alive() for saver in savers if saver.thread)
         return timed(step, steps[writing], *arguments, **options)
 
+    torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # a GPU's host has a core to spare for the writer
     patches = (
         (Trainer, "step", timed_step, step),
         (Saver, "save", timed_save, save),
@@ -52,7 +55,7 @@ def pauses() -> str:
     )
     for owner, name, patch, _ in patches:
         setattr(owner, name, patch)
-    flags = "--preset paper --max-tokens 64 --max-length 32 --train-iters 90 --save-interval 30 --eval-iters 0"
+    flags = "--preset paper --max-tokens 64 --max-length 32 --train-iters 45 --save-interval 15 --eval-iters 0"
     train(flags, script.forward_step)
     for owner, name, _, original in patches:
         setattr(owner, name, original)

@@ -16,7 +16,18 @@ if TYPE_CHECKING:
     from megalite.training.timers import get_timers
 
 __version__ = "0.1.0"
-__all__ = ["IterCounter", "UserError", "get_args", "get_timers", "get_tokenizer", "load_model", "mpu", "print_rank_0", "read_alignment", "read_history"]
+__all__ = [
+    "IterCounter",
+    "UserError",
+    "get_args",
+    "get_timers",
+    "get_tokenizer",
+    "load_model",
+    "mpu",
+    "print_rank_0",
+    "read_alignment",
+    "read_history",
+]
 
 _HOMES = {
     "IterCounter": "config",

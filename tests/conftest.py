@@ -1,10 +1,13 @@
+import json
 import os
+import random
 
 import numpy as np
 import pytest
 import torch
 
 from megalite.cli import main
+from megalite.data.generated import generated_text, topic_of
 from tests.jobs import ROOT
 
 _needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
@@ -53,6 +56,69 @@ def small_msa(alignments):
         f"--data-path {alignments} --split 14,7,2 --num-layers 4 --hidden-size 16 --max-tokens 128 --max-length 20 "
         "--msa-shuffle --global-batch-size 4 --train-iters 12 --log-interval 1 --fp32 --no-compile"
     )
+
+
+_SMALL = "--num-layers 4 --hidden-size 16 --global-batch-size 4 --train-iters 12 --log-interval 1 --fp32 --no-compile"
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    """A folder with 60 documents, 61 dialogue pairs and 53 labelled sentences, of many lengths."""
+    folder, documents = tmp_path_factory.mktemp("texts"), generated_text()
+    (folder / "documents.txt").write_text("\n\n".join(" ".join(one) for one in documents[:60]))
+    pairs = ({"prompt": one[0], "reply": " ".join(one[1 : 2 + len(one) % 3])} for one in documents[:61])
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    (folder / "topics.csv").write_text(
+        "text,label\n" + "".join(f"{' '.join(one)},{topic_of(one[0])}\n" for one in documents[:53])
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def records(tmp_path_factory):
+    """Records of visits, with a planted rule: the label says whether E11.9 is among the codes."""
+    path, dice = tmp_path_factory.mktemp("records") / "records.jsonl", random.Random(0)
+    with path.open("w") as file:
+        for _ in range(500):
+            visits = [
+                [f"I{dice.randrange(20)}.{dice.randrange(2)}" for _ in range(dice.randint(1, 3))]
+                for _ in range(dice.randint(1, 4))
+            ]
+            if label := dice.randrange(2):
+                dice.choice(visits).append("E11.9")
+            print(json.dumps({"visits": visits, "label": label}), file=file)
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_bert(texts):
+    """Its 73 tokens are a prime number, and its pairs are of every length."""
+    return f"{_SMALL} --data-path {texts}/documents.txt --split 50,7,3 --tokenizer-type Codes --seq-length 48"
+
+
+@pytest.fixture(scope="session")
+def small_aft(texts):
+    return f"{_SMALL} --data-path {texts}/pairs.jsonl --split 50,7,4 --tokenizer-type Character --seq-length 160 --aft-window 5"
+
+
+@pytest.fixture(scope="session")
+def small_classifier(texts):
+    return f"{_SMALL} --data-path {texts}/topics.csv --split 7,2,1 --tokenizer-type Codes --seq-length 40 --lr 0.01"
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Gives the folder of a public model, or skips the test where that cannot be had."""
+
+    def download(name):
+        try:
+            return pytest.importorskip("huggingface_hub").snapshot_download(
+                name, allow_patterns=["*.json", "*.txt", "model.safetensors"]
+            )
+        except Exception as error:
+            pytest.skip(f"{name} is not available: {error!r:.100}")
+
+    return download
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from megalite.mpu.grid import Axis
 
 ROOT = Path(__file__).parent.parent
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "megalite.training", "tests.jobs"])
+_context.set_forkserver_preload(["pytest", "torch._dynamo", "megalite.training.reports", "tests.jobs"])
 
 
 def _rank_main(folder, environment, function, arguments):
@@ -101,11 +101,11 @@ def run_script(script, flags, patch=None):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def start(script, *flags, tensor=1, pipeline=1, data=1, device="cpu", patch=None):
+def start(script, *flags, tensor=1, pipeline=1, data=1, context=1, device="cpu", patch=None):
     """A training script on a layout. Each of `flags` is a path, or words with spaces between them."""
-    ranks = tensor * pipeline * data
+    ranks = tensor * pipeline * data * context
     layout = f"--tensor-model-parallel-size {tensor} --pipeline-model-parallel-size {pipeline} --device {device}"
-    layout += " --distributed-backend gloo" * (ranks > 1)
+    layout += " --distributed-backend gloo" * (ranks > 1) + f" --context-parallel-size {context}" * (context > 1)
     words = [word for flag in (layout, *flags) for word in (flag.split() if isinstance(flag, str) else [str(flag)])]
     return Job(ranks, run_script, script, words, patch)
 

@@ -62,15 +62,19 @@ def _their_names(name: str, names: Names, letters: tuple[str, ...]) -> list[str]
 
 
 def to_theirs(weights: Weights, names: Names, heads: int, letters: tuple[str, ...]) -> Weights:
-    result = {}
+    result: Weights = {}
     for name, weight in weights.items():
         keys = _their_names(name, names, letters)
         parts = [one.flatten(0, 1) for one in weight.unflatten(0, (heads, 3, -1)).unbind(1)] if keys[1:] else [weight]
-        result |= {key: part.clone(memory_format=torch.contiguous_format) for key, part in zip(keys, parts, strict=True)}
+        result |= {
+            key: part.clone(memory_format=torch.contiguous_format) for key, part in zip(keys, parts, strict=True)
+        }
     return result
 
 
-def write_import(run: Path, config: Config, theirs: Weights, names: Names, letters: tuple[str, ...], source: str) -> None:
+def write_import(
+    run: Path, config: Config, theirs: Weights, names: Names, letters: tuple[str, ...], source: str
+) -> None:
     """A run with the weights alone, at iteration 0."""
     with alone(), torch.device("meta"):
         model = STAGES[config.model_type or ""](config=config)

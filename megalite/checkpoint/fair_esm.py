@@ -57,8 +57,12 @@ def import_fair_esm(path: Path, run: Path) -> None:
     args = vars(saved["args"]) if isinstance(saved, dict) and isinstance(saved.get("args"), argparse.Namespace) else {}
     args = {name.removeprefix("encoder_"): value for name, value in args.items()}
     if args.get("arch") != "msa_transformer" or not args.keys() >= set(_SIZES.values()) or "model" not in saved:
-        raise UserError(f"{path} is not one of fair-esm's MSA Transformer files. For ESM-2, give its Hugging Face name.")
-    tensors = {_swapped(re.sub(r"^encoder\.(sentence_encoder\.)?", "", name)): one for name, one in saved["model"].items()}
+        raise UserError(
+            f"{path} is not one of fair-esm's MSA Transformer files. For ESM-2, give its Hugging Face name."
+        )
+    tensors = {
+        _swapped(re.sub(r"^encoder\.(sentence_encoder\.)?", "", name)): one for name, one in saved["model"].items()
+    }
     for name in _BY_TOKEN:
         if name in tensors and len(tensors[name]) == len(_ALPHABET):
             tensors[name] = tensors[name][_THEIR_IDS]
@@ -66,7 +70,11 @@ def import_fair_esm(path: Path, run: Path) -> None:
     tensors["msa_position_embedding"] = rows[0, :, 0].expand(-1, args["embed_dim"])  # the first release's is 1 wide
     flags = {ours: args[theirs] for ours, theirs in _SIZES.items()}
     flags |= {"max_row_embeddings": rows.shape[1], "fake_input": True, "padded_vocab_size": len(_ALPHABET)}
-    flags |= {"max_length": args["max_positions"], "max_tokens": 16384, "saved_tokenizer": ProteinTokenizer().describe()}
+    flags |= {
+        "max_length": args["max_positions"],
+        "max_tokens": 16384,
+        "saved_tokenizer": ProteinTokenizer().describe(),
+    }
     write_import(run, Config(**flags, model_type="msa"), tensors, _NAMES, _LETTERS, str(path))
     if _regression_file(path).exists():
         tensors |= load_torch_file(_regression_file(path))["model"]
@@ -90,7 +98,10 @@ def export_fair_esm(checkpoint: Checkpoint, path: Path) -> None:
     args = argparse.Namespace(arch="msa_transformer", embed_positions_msa=True, max_tokens=16384)
     vars(args).update({theirs: getattr(config, ours) for ours, theirs in _SIZES.items()})
     vars(args).update(dropout=0.1, attention_dropout=0.1, activation_dropout=0.1)
-    model = {"encoder." + "sentence_encoder." * ("lm_head" not in name) + _swapped(name): one for name, one in tensors.items()}
+    model = {
+        "encoder." + "sentence_encoder." * ("lm_head" not in name) + _swapped(name): one
+        for name, one in tensors.items()
+    }
     regression = Regression.of(checkpoint)
     contacts = {"weight": torch.tensor([regression.weights]), "bias": torch.tensor([regression.bias])}
     with atomic_file(path) as file, atomic_file(_regression_file(path)) as beside:

@@ -94,15 +94,22 @@ def import_hugging_face(source: str, run: Path) -> None:
     if table is not None and output is not None and not torch.equal(table, output):
         raise UserError(f"{source} has an output layer that is not its embedding, and megalite ties the two.")
     if (size := restore_tokenizer(tokenizer).vocab_size) > about["vocab_size"]:
-        raise UserError(f"{source}: its tokenizer has {size} tokens, and its model {about['vocab_size']}. Check the files.")
+        raise UserError(
+            f"{source}: its tokenizer has {size} tokens, and its model {about['vocab_size']}. Check the files."
+        )
     flags = {ours: about[theirs] for ours, theirs in _SIZES.items()}
     flags["seq_length"] = min(1024, about["max_position_embeddings"])
     if family == "bert":
-        flags |= {"num_tokentypes": about.get("type_vocab_size", 2), "sentence_task": "nsp"}  # a head that may be absent
+        flags |= {
+            "num_tokentypes": about.get("type_vocab_size", 2),
+            "sentence_task": "nsp",
+        }  # a head that may be absent
     else:
         flags |= {"bert_norm": "pre", "position_embedding_type": "rope", "num_tokentypes": 0}
         flags["token_dropout"] = about.get("token_dropout", False)
-    write_import(run, Config(**flags, model_type="bert", saved_tokenizer=tokenizer), tensors, _names(family), _LETTERS, source)
+    write_import(
+        run, Config(**flags, model_type="bert", saved_tokenizer=tokenizer), tensors, _names(family), _LETTERS, source
+    )
 
 
 def why_not_exportable(model: dict[str, Any]) -> str | None:
@@ -132,7 +139,10 @@ def export_hugging_face(checkpoint: Checkpoint, folder: Path) -> None:
     about: dict[str, Any] = {"model_type": family, "architectures": [f"{family.title()}For{task}"]}
     about |= {theirs: getattr(config, ours) for ours, theirs in _SIZES.items()} | {"pad_token_id": tokenizer.pad}
     recipe = checkpoint.state.get("recipe", {"hidden_dropout": 0.1, "attention_dropout": 0.1})
-    about |= {"hidden_dropout_prob": recipe["hidden_dropout"], "attention_probs_dropout_prob": recipe["attention_dropout"]}
+    about |= {
+        "hidden_dropout_prob": recipe["hidden_dropout"],
+        "attention_probs_dropout_prob": recipe["attention_dropout"],
+    }
     if family == "bert":
         weights.setdefault("embedding.types.weight", torch.zeros(2, config.hidden_size))
         about |= {"hidden_act": "gelu", "type_vocab_size": len(weights["embedding.types.weight"])}
@@ -140,7 +150,10 @@ def export_hugging_face(checkpoint: Checkpoint, folder: Path) -> None:
         about |= {"position_embedding_type": "rotary", "emb_layer_norm_before": False}
         about |= {"token_dropout": config.token_dropout, "mask_token_id": tokenizer.mask}
     if config.labels:
-        about |= {"id2label": dict(enumerate(config.labels)), "label2id": {one: i for i, one in enumerate(config.labels)}}
+        about |= {
+            "id2label": dict(enumerate(config.labels)),
+            "label2id": {one: i for i, one in enumerate(config.labels)},
+        }
     files = tokenizer_files(tokenizer, config.seq_length, segments=family == "bert")
     files["config.json"] = json.dumps(about, indent=1).encode()
     tensors = to_theirs(weights, _names(family), config.num_attention_heads, _LETTERS)

@@ -55,7 +55,7 @@ def run(args: Namespace) -> None:
     for alignment, truth in proteins(args):
         scores, query = model.contacts(alignment, **options(args, Limits)), alignment.query
         picture, stem = draw_contacts(alignment.name, scores, truth), args.output / alignment.name
-        rows = [["i", "j", "residue_i", "residue_j", "score", *["contact"] * (truth is not None)]]
+        rows: list[list[object]] = [["i", "j", "residue_i", "residue_j", "score", *["contact"] * (truth is not None)]]
         for i, j in zip(*ranked_pairs(scores), strict=True):
             known = [] if truth is None else ["" if np.isnan(truth[i, j]) else int(truth[i, j])]
             rows.append([i + 1, j + 1, query[i], query[j], f"{scores[i, j]:.7g}", *known])
@@ -66,7 +66,9 @@ def run(args: Namespace) -> None:
         written += 1
         if truth is not None:
             maps = scores, mutual_information(alignment.rows)
-            judged[alignment.name] = np.array([[precision(one, truth, r, TOPS[t]) for r, t in _FIGURES] for one in maps])
+            judged[alignment.name] = np.array(
+                [[precision(one, truth, r, TOPS[t]) for r, t in _FIGURES] for one in maps]
+            )
     print(f"wrote the .npy, .csv and .png of {count(written, 'alignment')} to {args.output}")
     if judged:
         _summarize(judged, Regression.of(model.checkpoint).fitted_on or [], args.output)
@@ -86,6 +88,8 @@ def _summarize(judged: dict[str, np.ndarray], fitted_on: list[str], folder: Path
         print(f"wrote each protein's precision to {path}")
     title, shown = next(iter(judged.items())) if len(judged) == 1 else (f"mean of {len(fair)}", mean)
     if shown is not None:
-        print(f"precision, {title} (in brackets: mutual information with APC)\n{'':8}" + "".join(f"{t:>16}" for t in TOPS))
+        print(
+            f"precision, {title} (in brackets: mutual information with APC)\n{'':8}" + "".join(f"{t:>16}" for t in TOPS)
+        )
         for reach, (ours, theirs) in zip(RANGES, shown.reshape(2, len(RANGES), -1).swapaxes(0, 1), strict=True):
             print(f"{reach:8}" + "".join(f"{a:8.3f} ({b:.3f})" for a, b in zip(ours, theirs, strict=True)))

@@ -27,5 +27,7 @@ def run(args: Namespace) -> None:
         with atomic_folder(args.output) as folder:
             export_hugging_face(checkpoint, folder)
     else:
-        raise UserError(f"{args.run} holds a model of the kind {kind or 'custom'}, which no other library's format fits.")
+        raise UserError(
+            f"{args.run} holds a model of the kind {kind or 'custom'}, which no other library's format fits."
+        )
     print(f"wrote {args.output}, from {checkpoint.path}")

@@ -17,7 +17,9 @@ def add_arguments(parser: Parser) -> None:
 def run(args: Namespace) -> None:
     prefixes = []
     for path in args.input:
-        found = [str(index)[:-4] for index in sorted(Path(path).glob("*.idx"))] or list(filter(None, [find_prefix(path)]))
+        found = [str(index)[:-4] for index in sorted(Path(path).glob("*.idx"))] or list(
+            filter(None, [find_prefix(path)])
+        )
         if not found:
             raise UserError(f"{path} is no dataset, and holds none. Check the path.")
         prefixes += found
@@ -44,5 +46,7 @@ def _in_order(parts: list[Corpus]) -> list[Corpus]:
     missing = [str(number) for number in range(total) if [number, total] not in shards]
     if missing or len(parts) != total:
         fault = f"shard {', '.join(missing[:20])} of {total} is missing" if missing else "some are extra"
-        raise UserError(f"the inputs are not the {total} parts of one job: {fault}. Give each part its own prefix, once.")
+        raise UserError(
+            f"the inputs are not the {total} parts of one job: {fault}. Give each part its own prefix, once."
+        )
     return sorted(parts, key=lambda part: part.description["shard"])

@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 def add_model_arguments(parser: Parser, reads_text: bool = False) -> None:
     parser.add_argument("run", metavar="RUN", help="a --save folder, or an iter_ folder in one")
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes a GPU if there is one")
+    parser.add_argument(
+        "--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes a GPU if there is one"
+    )
     for name in ("fp32", "bf16", "fp16"):
         text = f"run in {name}" + {"fp32": " (the default on a CPU)", "bf16": " (the default on a GPU)"}.get(name, "")
         parser.add_argument(f"--{name}", dest="precision", action="store_const", const=name, help=text)
@@ -28,7 +30,9 @@ def add_model_arguments(parser: Parser, reads_text: bool = False) -> None:
 def load(args: Namespace, *kinds: str) -> Any:
     model = load_model(args.run, args.device, args.precision)
     if model.config.model_type not in kinds:
-        raise UserError(f"{args.run} holds a model of the kind {model.config.model_type}; this needs {' or '.join(kinds)}.")
+        raise UserError(
+            f"{args.run} holds a model of the kind {model.config.model_type}; this needs {' or '.join(kinds)}."
+        )
     model.config.encoding = getattr(args, "encoding", None)
     if column := getattr(args, "text_column", None):
         model.config.text_column, model.config.given = column, frozenset({"text_column"})

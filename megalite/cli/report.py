@@ -47,7 +47,9 @@ def run(args: Namespace) -> None:
     for metric in set(args.metrics or []) - set(known):
         raise UserError(f"--metrics {metric}: no run has it. They have: {', '.join(known)}.")
     picture = io.BytesIO()
-    _draw(runs, args.metrics or known).savefig(picture, format="png" if kind == "html" else kind, dpi=120, bbox_inches="tight")
+    _draw(runs, args.metrics or known).savefig(
+        picture, format="png" if kind == "html" else kind, dpi=120, bbox_inches="tight"
+    )
     with atomic_file(output) as file:
         file.write(_page(runs, picture.getvalue()).encode() if kind == "html" else picture.getvalue())
     print(f"wrote {output}")

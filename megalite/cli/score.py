@@ -27,7 +27,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="CSV", help="the table, with a column score")
     parser.add_argument("--offset", type=int, default=0, help="the query's first residue has the number 1 + OFFSET")
     parser.add_argument("--measured", metavar="COLUMN", help="for Spearman's correlation (default: DMS_score)")
-    parser.add_argument("--ensemble", type=int, default=1, metavar="N", help="average over N subsets of --max-rows rows")
+    parser.add_argument(
+        "--ensemble", type=int, default=1, metavar="N", help="average over N subsets of --max-rows rows"
+    )
     add_flags(parser, Limits, {})
 
 
@@ -48,7 +50,9 @@ def run(args: Namespace) -> None:
     if "score" in map(key, header):
         notice("the table has a column score already: it is kept as input_score.")
     header = ["input_score" if key(name) == "score" else name for name in header]
-    write_text(args.output, csv_text([[*header, "score"], *([*row, f"{x:.6f}"] for row, x in zip(rows, scores, strict=True))]))
+    write_text(
+        args.output, csv_text([[*header, "score"], *([*row, f"{x:.6f}"] for row, x in zip(rows, scores, strict=True))])
+    )
     print(f"scored {count(len(rows), 'mutant')} at {count(len(logs), 'position')}, into {args.output} and its .png")
     if measured and (known := ~np.isnan(measured[1])).sum() > 1:
         print(f"Spearman with {measured[0]}: {spearman(scores[known], measured[1][known]):.3f} over {known.sum():,}")

@@ -63,7 +63,9 @@ class Config(
         if each is None:
             return 1
         if self.attention_save:
-            notice("--attention-save runs the plain pipeline, so --num-layers-per-virtual-pipeline-stage has no effect.")
+            notice(
+                "--attention-save runs the plain pipeline, so --num-layers-per-virtual-pipeline-stage has no effect."
+            )
             return 1
         flag = f"--num-layers-per-virtual-pipeline-stage {each}"
         if stages == 1 or self.num_layers % (each * stages):

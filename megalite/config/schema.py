@@ -43,7 +43,9 @@ class ModelConfig:
     seq_length: int = flag(128, "longest sequence, in tokens; alignments use --max-length instead", least=2)
     max_position_embeddings: int = flag(None, "size of the position table (default: what the samples need)", least=2)
     hidden_dropout: float = flag(0.1, "dropout on embeddings and residual branches", least=0, below=1)
-    attention_dropout: float = flag(0.0, "dropout on attention; above 0, layouts give different runs", least=0, below=1, without=["aft"])
+    attention_dropout: float = flag(
+        0.0, "dropout on attention; above 0, layouts give different runs", least=0, below=1, without=["aft"]
+    )
     layernorm_epsilon: float = flag(1e-5, "added to the variance in each LayerNorm", least=0)
     init_method_std: float = flag(None, "spread of the first weights (default: 1 / sqrt(3 x hidden))", least=0)
 
@@ -73,7 +75,9 @@ class OptimizerConfig:
     lr_warmup_iters: int = flag(None, "steps of linear warm-up (default: a twentieth of the run)", least=0)
     lr_decay_iters: int = flag(None, "the step at which the decay ends (default: the last)", least=0)
     lr_decay_style: str = flag(
-        "linear", "how the rate falls after warm-up", choices=("constant", "linear", "cosine", "inverse-square-root", "plateau")
+        "linear",
+        "how the rate falls after warm-up",
+        choices=("constant", "linear", "cosine", "inverse-square-root", "plateau"),
     )
     lr_hold_iters: int = flag(0, "inverse-square-root keeps the peak rate until this step", least=0)
     lr_plateau_patience: int = flag(2, "plateau lowers the rate after this many validations with no gain", least=1)
@@ -152,10 +156,16 @@ class DataConfig:
     train_data_path: list[str] | None = flag(None, "the training set, in place of --data-path and --split")
     valid_data_path: list[str] | None = flag(None, "the validation set")
     test_data_path: list[str] | None = flag(None, "the test set")
-    data_cache_path: str | None = flag(None, "where raw files are indexed (default: ~/.cache/megalite)", models=_PRETRAINING)
+    data_cache_path: str | None = flag(
+        None, "where raw files are indexed (default: ~/.cache/megalite)", models=_PRETRAINING
+    )
     data_impl: str = flag("mmap", "datasets are always memory-mapped", choices=("mmap", "infer"), models=_PRETRAINING)
-    mmap_warmup: bool = flag(False, "read the dataset through once at the start, to fill the page cache", models=_PRETRAINING)
-    mask_prob: float = flag(0.15, "share of the positions that are masked and scored", least=0, most=1, models=["msa", "bert"])
+    mmap_warmup: bool = flag(
+        False, "read the dataset through once at the start, to fill the page cache", models=_PRETRAINING
+    )
+    mask_prob: float = flag(
+        0.15, "share of the positions that are masked and scored", least=0, most=1, models=["msa", "bert"]
+    )
     mock_data: bool = flag(False, "train on generated data (the default with no path)")
 
 
@@ -208,7 +218,9 @@ class BertConfig:
         "learned_absolute", "a table, or rotary positions", choices=("learned_absolute", "rope"), models=_ENCODERS
     )
     token_dropout: bool = flag(False, "zero [MASK]'s embedding and rescale the rest, as ESM-2 does", models=_ENCODERS)
-    num_tokentypes: int = flag(None, "size of the segment table (default: what the data need)", least=0, models=_ENCODERS)
+    num_tokentypes: int = flag(
+        None, "size of the segment table (default: what the data need)", least=0, models=_ENCODERS
+    )
     sentence_task: str | None = flag(
         None,
         "next sentence, sentence order or a record's label (default: nsp or label, where the data allow)",
@@ -216,7 +228,9 @@ class BertConfig:
         models=["bert"],
     )
     bert_no_binary_head: bool = flag(False, "no second task: masked tokens alone", models=["bert"])
-    short_seq_prob: float = flag(0.1, "share of sentence pairs cut to a random length", least=0, most=1, models=["bert"])
+    short_seq_prob: float = flag(
+        0.1, "share of sentence pairs cut to a random length", least=0, most=1, models=["bert"]
+    )
     whole_word_masking: bool = flag(False, "mask all the pieces of a word together", models=["bert"])
 
 
@@ -227,9 +241,13 @@ class AFTConfig:
     aft_variant: str = flag("local", "which position biases", choices=("simple", "local", "full"), models=["aft"])
     aft_window: int = flag(32, "AFT-local learns biases for this many positions back", least=1, models=["aft"])
     aft_bias_rank: int = flag(64, "the biases are u v^T, with this inner size", least=1, models=["aft"])
-    frequency_penalty: float = flag(0.0, "how much less the commonest token's loss counts", least=0, below=1, models=["aft"])
+    frequency_penalty: float = flag(
+        0.0, "how much less the commonest token's loss counts", least=0, below=1, models=["aft"]
+    )
     score_reply_only: bool = flag(False, "take no loss on a pair's prompt", models=["aft"])
-    sample_interval: int | None = flag(None, "steps between sample replies to a held-out prompt", least=1, models=["aft"])
+    sample_interval: int | None = flag(
+        None, "steps between sample replies to a held-out prompt", least=1, models=["aft"]
+    )
     dialogue: bool = False  # the model trains on pairs, so a prompt ends with [SOS]
 
 

@@ -22,9 +22,13 @@ from megalite.tokenizer import Tokenizer
 Body = tuple[list[np.ndarray], np.ndarray | None, int]  # the runs of tokens, their segments if given, and the label
 
 
-def frame(runs: Sequence[np.ndarray], segments: np.ndarray | None, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+def frame(
+    runs: Sequence[np.ndarray], segments: np.ndarray | None, tokenizer: Tokenizer
+) -> tuple[np.ndarray, np.ndarray]:
     """`[CLS] A [SEP]` or `[CLS] A [SEP] B [SEP]`, and each token's segment: its run's number, unless given."""
-    tokens = np.concatenate([[tokenizer.cls], *(part for run in runs for part in (run, [tokenizer.sep]))], dtype=np.int64)
+    tokens = np.concatenate(
+        [[tokenizer.cls], *(part for run in runs for part in (run, [tokenizer.sep]))], dtype=np.int64
+    )
     if segments is not None:
         return tokens, np.concatenate([[0], segments, segments[-1:]], dtype=np.int64)
     return tokens, (np.arange(len(tokens)) > len(runs[0]) + 1).astype(np.int64)
@@ -182,7 +186,9 @@ def _settle_task(corpus: Corpus, config: Config) -> None:
     task = config.sentence_task
     if task and content != ("records" if task == "label" else "sentences"):
         needs = "records with a label" if task == "label" else "documents of two sentences or more (--split-sentences)"
-        raise UserError(f"--sentence-task {task} needs {needs}, and {corpus.label} has none. Use --bert-no-binary-head.")
+        raise UserError(
+            f"--sentence-task {task} needs {needs}, and {corpus.label} has none. Use --bert-no-binary-head."
+        )
     settle_segments(config, MOST_SEGMENTS + 1 if content == "records" else 2 if task else 0)
 
 
@@ -190,7 +196,9 @@ def settle_segments(config: Config, needed: int) -> None:
     if config.num_tokentypes is None:
         config.num_tokentypes = needed or 2 * (config.bert_norm == "post")
     elif 0 < config.num_tokentypes < needed:
-        raise UserError(f"--num-tokentypes is {config.num_tokentypes}, and these data need {needed}. Use another model.")
+        raise UserError(
+            f"--num-tokentypes is {config.num_tokentypes}, and these data need {needed}. Use another model."
+        )
 
 
 def build_datasets(config: Config, sizes: Sequence[int], packed: bool = True) -> Datasets:

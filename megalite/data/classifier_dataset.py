@@ -34,7 +34,9 @@ class Encoded(NamedTuple):
     label: str | None
 
 
-def encode_examples(examples: Iterable[Example | UserError], config: Config, room: int, origin: str) -> Iterator[Encoded]:
+def encode_examples(
+    examples: Iterable[Example | UserError], config: Config, room: int, origin: str
+) -> Iterator[Encoded]:
     """A text over `room` keeps its start, or with --keep-ends both ends. A record keeps its latest visits."""
     tokenizer, cut, unknown, total = tokenizer_of(config), 0, 0, 0
     for example in examples:
@@ -52,7 +54,11 @@ def encode_examples(examples: Iterable[Example | UserError], config: Config, roo
             segments = np.array(record.numbers[0])
             ids, segments = ids[(start := latest_visits(segments, room)) :], segments[start:]
         elif len(ids) > room:
-            ids = np.concatenate([ids[: room - room // 2], ids[len(ids) - room // 2 :]]) if config.keep_ends else ids[:room]
+            ids = (
+                np.concatenate([ids[: room - room // 2], ids[len(ids) - room // 2 :]])
+                if config.keep_ends
+                else ids[:room]
+            )
         yield Encoded(record.name, record.place, *frame([ids], segments, tokenizer), example.label)
     if cut:
         kept = "both ends" if config.keep_ends else "the start, or a record's latest visits"
@@ -114,7 +120,10 @@ class LabelledSamples(Samples):
         return len(self[index]["example"].tokens)
 
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
-        packed, labels = pack_examples([one["example"] for one in samples], self.pooling), [one["label"] for one in samples]
+        packed, labels = (
+            pack_examples([one["example"] for one in samples], self.pooling),
+            [one["label"] for one in samples],
+        )
         packed.tensors["labels"] = torch.tensor(labels)
         if self.weights is not None:
             packed.tensors["weights"] = torch.from_numpy(self.weights[labels])
@@ -146,7 +155,9 @@ def build_datasets(config: Config) -> Datasets:
     records = [one.record for part in read for one in part if isinstance(one, Example)]
     if config.tokenizer is None and not config.saved_tokenizer:
         config.tokenizer = tokenizer_for([record.texts[0] for record in records[: len(read[0])]], config)
-    settle_segments(config, MOST_SEGMENTS + 1 if config.num_tokentypes is None and any(r.numbers for r in records) else 0)
+    settle_segments(
+        config, MOST_SEGMENTS + 1 if config.num_tokentypes is None and any(r.numbers for r in records) else 0
+    )
     parts = [
         list(encode_examples(part, config, config.seq_length - 2, (path or ["the generated data"])[0]))
         for part, path in zip(read, paths, strict=True)
@@ -160,7 +171,9 @@ def build_datasets(config: Config) -> Datasets:
         parts[:2] = stratified(parts[0], "9,1", config.seed)[:2]
         notice(f"no --valid-data-path: a stratified tenth of the training set, {len(parts[1]):,}, picks the model.")
     orders = [Order(derive_key(config.seed, split), split == "train") for split in SPLITS]
-    train, valid, test = (LabelledSamples(p, order, config) if p else None for p, order in zip(parts, orders, strict=True))
+    train, valid, test = (
+        LabelledSamples(p, order, config) if p else None for p, order in zip(parts, orders, strict=True)
+    )
     return train, valid, test
 
 

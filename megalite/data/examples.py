@@ -46,7 +46,10 @@ def _read(source: Input, config: Config, labelled: bool) -> Examples:
     head, chosen = head_text(source), [name for name in (config.text_column, config.label_column) if name]
     names = [name for name in (*chosen, *_TEXTS, *_LABELS, *_IDS) if not name.isdecimal()]
     if re.match(r"\s*([;#].*\n\s*)*>", head) and source.ending not in TABLE_ENDINGS:
-        return (one if isinstance(one, UserError) else _from_fasta(one, config, labelled) for one in read_sequences(source, config))
+        return (
+            one if isinstance(one, UserError) else _from_fasta(one, config, labelled)
+            for one in read_sequences(source, config)
+        )
     if is_json(source):
         return _from_rows(read_rows(source, config.encoding, ()), config, labelled, None)
     first = head.lstrip().partition("\n")[0]
@@ -81,7 +84,9 @@ def _from_fasta(record: Record, config: Config, labelled: bool) -> Example:
 
 def _find_unknown_header(table: Table) -> None:
     """A first row of words is a header if, in a column of a few repeated values, it has one that never comes again."""
-    (number, first), *rest = [line for line in islice(table.lines(), 5000) if not isinstance(line, UserError)] or [(0, [])]
+    (number, first), *rest = [line for line in islice(table.lines(), 5000) if not isinstance(line, UserError)] or [
+        (0, [])
+    ]
     if not all(re.fullmatch(r"([^\W\d][\w ]{0,30})?", cell) for cell in first):
         return
     for place, cell in enumerate(first):
@@ -115,9 +120,13 @@ def _label(value: Any) -> str | None:
     return None if value is None or isinstance(value, list | dict) else (as_text(str(value)) or "").strip()
 
 
-def _columns(rows: list[Row], config: Config, labelled: bool, table: Table | None) -> tuple[str, str | None, str | None]:
+def _columns(
+    rows: list[Row], config: Config, labelled: bool, table: Table | None
+) -> tuple[str, str | None, str | None]:
     """Which fields are the text, the label and the id."""
-    columns = [name for name in rows[0].fields if any(row.fields.get(name) != "" for row in rows)] or list(rows[0].fields)
+    columns = [name for name in rows[0].fields if any(row.fields.get(name) != "" for row in rows)] or list(
+        rows[0].fields
+    )
     place = f"{table.source.path}, line {table.header_line or rows[0].number}" if table else rows[0].place
     has = f"it has {', '.join(columns)}" + " and no header" * bool(table and not table.header)
 

@@ -95,7 +95,9 @@ class _Guarded(io.RawIOBase):
             raise UserError(f"{self.path} is damaged or cut short ({error}). Copy or download it again.") from None
         self.given += size
         if self.given > FREE_BYTES and self.given > FREE_BYTES + MOST_EXPANSION * self.raw.tell():
-            raise UserError(f"{self.path} expands over {MOST_EXPANSION} times. If it is real data, decompress it first.")
+            raise UserError(
+                f"{self.path} expands over {MOST_EXPANSION} times. If it is real data, decompress it first."
+            )
         return size
 
 

@@ -43,7 +43,13 @@ Results = Iterable[Done | UserError]
 
 
 def preprocess(
-    inputs: Sequence[Input], prefix: str, content: str, tokenizer: Tokenizer, config: InputConfig, workers: int, **about: Any
+    inputs: Sequence[Input],
+    prefix: str,
+    content: str,
+    tokenizer: Tokenizer,
+    config: InputConfig,
+    workers: int,
+    **about: Any,
 ) -> Counter[str]:
     """Write the dataset `prefix`, and count what was dropped, cut or unknown. `about` goes into its description."""
     tally, excluded, console = Counter[str](), _Exclusions(config.exclude), Console(stderr=True)

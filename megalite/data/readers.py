@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from megalite.config.schema import InputConfig
@@ -147,7 +147,7 @@ def read_parallel(prompts: Input, replies: Input, config: InputConfig) -> Record
     sides = (read_lines(source, config.encoding) for source in (prompts, replies))
     for number, (prompt, reply) in enumerate(zip_longest(*sides), 1):
         if isinstance(prompt, UserError) or isinstance(reply, UserError):
-            yield prompt if isinstance(prompt, UserError) else reply
+            yield next(side for side in (prompt, reply) if isinstance(side, UserError))
         elif prompt and reply:
             yield Record(f"{prompts.path}, line {number}", f"{prompts.stem}:{number}", [prompt[1], reply[1]])
         elif (prompt or reply)[1].strip():
@@ -172,7 +172,7 @@ def read_cornell(sources: Iterable[Input], config: InputConfig) -> Records:
         lacking = "movie_conversations.txt" if said else "movie_lines.txt"
         raise UserError(f"the Cornell corpus needs its {lacking} too. Give both files to --input.")
     for place, names in talks:
-        for prompt, reply in zip(names, names[1:], strict=False):
+        for prompt, reply in pairwise(names):
             if absent := [name for name in (prompt, reply) if name not in said]:
                 yield UserError(f"{place}: {absent[0]} is not in movie_lines.txt. Give the whole file.")
             else:

@@ -20,7 +20,7 @@ class Packed:
     """A micro-batch with no padding: its samples' tokens end to end, and their shapes."""
 
     tensors: dict[str, torch.Tensor]
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     counts: dict[str, int]  # for each named sum that forward_step returns, how many things it sums
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -37,7 +37,7 @@ class Packed:
 
 
 def pack_tokens(parts: Mapping[str, Sequence[np.ndarray]], labels: Sequence[np.ndarray] | None = None) -> Packed:
-    """Each of `parts`, end to end as `[tokens]`. `scored` indexes those whose label is not -1, and `labels` has them."""
+    """Each of `parts`, end to end as `[tokens]`. `scored` indexes those with a label but -1, and `labels` has these."""
     arrays = {name: np.concatenate([one.ravel() for one in part], dtype=np.int64) for name, part in parts.items()}
     if labels is not None:
         flat = np.concatenate([one.ravel() for one in labels])

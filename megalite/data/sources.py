@@ -63,7 +63,7 @@ def open_source(source: Source, config: Config) -> Corpus:
 
 @contextmanager
 def cached(config: Config, *key: object) -> Iterator[Path]:
-    """A name in the cache, under a lock: whoever comes first builds. The lock ends with its process, however that ends."""
+    """A name in the cache, under a lock: the first to come builds. The lock ends with its process, even by a kill."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megalite"
     path = Path(config.data_cache_path or home) / _digest([FORMAT_VERSION, *key])
     with writing(path.parent):

@@ -49,7 +49,9 @@ def content_of(source: Input, config: InputConfig) -> str | None:
         return "text"
     if "visits" in fields or ("input_ids" in fields and fields.keys() & {"segment_ids", "label"}):
         return "records"
-    return "pairs" if "prompt" in fields else "text" if fields.keys() & {"text", "input_ids"} or is_json(source) else None
+    return (
+        "pairs" if "prompt" in fields else "text" if fields.keys() & {"text", "input_ids"} or is_json(source) else None
+    )
 
 
 def survey(inputs: Sequence[Input], config: InputConfig, kind: str | None, sequences: bool = False) -> str:

@@ -93,6 +93,7 @@ class Table:
         if not first:
             raise UserError(f"{source.path} is empty. Check the path.")
         self.width = Counter(len(cells) for _, cells in reversed(first)).most_common(1)[0][0]
+        self.header: list[str] | None
         self.header_line, self.header = next(
             ((number, cells) for number, cells in first[:20] if self._is_header(cells)), (0, None)
         )

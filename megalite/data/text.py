@@ -20,8 +20,13 @@ _MARKS = {
 
 Line = tuple[int, str]  # and its number, from 1
 
-# Windows-1252 leaves five bytes undefined. They keep their Latin-1 meaning, as in browsers.
-codecs.register_error("latin-1", lambda error: (chr(error.object[error.start]), error.start + 1))  # type: ignore[attr-defined]
+
+def _as_latin_1(error: Any) -> tuple[str, int]:
+    """Windows-1252 leaves five bytes undefined. They keep their Latin-1 meaning, as in browsers."""
+    return chr(error.object[error.start]), error.start + 1
+
+
+codecs.register_error("latin-1", _as_latin_1)
 
 
 def marked_encoding(head: bytes) -> str | None:
@@ -86,7 +91,9 @@ def read_lines(source: Input, encoding: str | None = None) -> Iterator[Line | Us
                 else:  # files that were joined keep their marks, and DOS ended a file with Ctrl-Z
                     yield number, line.rstrip("\r\n\x1a").removeprefix("\ufeff")
         except UnicodeError:
-            raise UserError(f"{source.path} is not {name} after line {number}. Mend it, or name the --encoding.") from None
+            raise UserError(
+                f"{source.path} is not {name} after line {number}. Mend it, or name the --encoding."
+            ) from None
 
 
 def sound_lines(source: Input, encoding: str | None = None) -> Iterator[Line]:

@@ -13,7 +13,11 @@ def confusion(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 
 def by_class(counts: np.ndarray) -> dict[str, np.ndarray]:
     hits, true, guessed = counts.diagonal(), counts.sum(1), counts.sum(0)
-    shares = {"precision": hits / guessed.clip(1), "recall": hits / true.clip(1), "F1": 2 * hits / (true + guessed).clip(1)}
+    shares = {
+        "precision": hits / guessed.clip(1),
+        "recall": hits / true.clip(1),
+        "F1": 2 * hits / (true + guessed).clip(1),
+    }
     return {"examples": true, **shares}
 
 
@@ -29,6 +33,8 @@ def figures(truth: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
     if len(counts) == 2 and true.all():
         scores, positive = probabilities[:, 1], truth == 1
         result["AUROC"] = (ranks(scores)[positive].mean() - (true[1] + 1) / 2) / true[0]
-        above, hits = (len(part) - np.searchsorted(np.sort(part), scores[positive]) for part in (scores, scores[positive]))
+        above, hits = (
+            len(part) - np.searchsorted(np.sort(part), scores[positive]) for part in (scores, scores[positive])
+        )
         result["AUPRC"] = (hits / above).mean()
     return {name: float(value) for name, value in result.items()}

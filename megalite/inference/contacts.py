@@ -51,8 +51,13 @@ def fit_regression(examples: Iterable[tuple[Tensor, np.ndarray]]) -> tuple[list[
         i, j = ranked_pairs(truth)  # contacts first
         hits = int(truth[i, j].sum())
         others = hits + dice.permutation(len(i) - hits)[:_MOST_NEGATIVES]
-        for chosen, label, weight in ((np.arange(hits), 1.0, 1.0), (others, 0.0, (len(i) - hits) / max(1, len(others)))):
-            rows.append(F.pad(F.pad(features[i[chosen], j[chosen]].cpu().double(), (0, 1), value=label), (0, 1), value=weight))
+        for chosen, label, weight in (
+            (np.arange(hits), 1.0, 1.0),
+            (others, 0.0, (len(i) - hits) / max(1, len(others))),
+        ):
+            rows.append(
+                F.pad(F.pad(features[i[chosen], j[chosen]].cpu().double(), (0, 1), value=label), (0, 1), value=weight)
+            )
     table = torch.cat(rows)
     x, y, weights = table[:, :-2], table[:, -2], table[:, -1]
     if not 0 < y.sum() < len(y):

@@ -45,19 +45,27 @@ class Encoder(Predictor):
         if not rest:
             raise UserError("the text has no [MASK]. Put one where the model should guess.")
         try:
-            ids = [*tokenizer.tokenize(first), *(i for part in rest for i in (tokenizer.mask, *tokenizer.tokenize(part)))]
+            ids = [
+                *tokenizer.tokenize(first),
+                *(i for part in rest for i in (tokenizer.mask, *tokenizer.tokenize(part))),
+            ]
         except ValueError as error:
             raise UserError(f"in the text, {error}.") from None
         tokens, _ = frame([np.array(ids)], None, tokenizer)
         states = self._encode(pack_tokens({"tokens": [tokens]}, [np.where(tokens == tokenizer.mask, 0, -1)]))
-        best = self.module.logits(states).float().softmax(-1)[:, : tokenizer.vocab_size].topk(min(top, tokenizer.vocab_size))
+        best = (
+            self.module.logits(states)
+            .float()
+            .softmax(-1)[:, : tokenizer.vocab_size]
+            .topk(min(top, tokenizer.vocab_size))
+        )
         return [
             [(tokenizer.tokens[index], share) for index, share in zip(indices, shares, strict=True)]
             for indices, shares in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         ]
 
     def embed(self, texts: Sequence[Any]) -> list[np.ndarray]:
-        """For each text or sequence, the final states of its tokens, `[tokens, hidden]`, without `[CLS]` and `[SEP]`."""
+        """For each text, the final states of its tokens, `[tokens, hidden]`, without `[CLS]` and `[SEP]`."""
         return [states for _, states in self.embed_examples(_examples(texts), "the texts")]
 
     def embed_examples(self, examples: Iterable[Example | UserError], origin: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -81,7 +89,9 @@ class Classifier(Encoder):
         """The probabilities, `[texts, labels]`."""
         return np.array([row for _, row in self.classify_examples(_examples(texts), "the texts")])
 
-    def classify_examples(self, examples: Iterable[Example | UserError], origin: str) -> Iterator[tuple[str, np.ndarray]]:
+    def classify_examples(
+        self, examples: Iterable[Example | UserError], origin: str
+    ) -> Iterator[tuple[str, np.ndarray]]:
         for batch in _batches(encode_examples(examples, self.config, self.config.seq_length - 2, origin)):
             packed = pack_examples(batch, self.config.pooling)
             rows = self.module.classify(self._encode(packed), packed).softmax(-1).cpu().numpy()

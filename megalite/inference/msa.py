@@ -118,14 +118,16 @@ class MSAPredictor(Predictor):
         rows, parts = self._cut(alignment, limits)
         total, times = torch.zeros(rows.shape[1], self.config.hidden_size), torch.zeros(rows.shape[1], 1)
         for window in parts:
-            total[window] += self._encode(pack_window(rows, window, self.config, range(window.stop - window.start))).cpu()
+            total[window] += self._encode(
+                pack_window(rows, window, self.config, range(window.stop - window.start))
+            ).cpu()
             times[window] += 1
         return (total / times).numpy()
 
     def masked_marginals(
         self, alignment: Alignment, positions: Iterable[int], ensemble: int = 1, **limits: Any
     ) -> dict[int, np.ndarray]:
-        """For each position, from 0, log p of each token with that one masked in the query, averaged over row subsets."""
+        """For each position, from 0, log p of each token with that one masked in the query; a mean over subsets."""
         subsets = [self._cut(alignment, limits | ({"row_choice": "random"} if n else {}), n) for n in range(ensemble)]
         if ensemble > 1 and len(subsets[0][0]) == len(alignment.rows):
             notice("every row is used, so --ensemble has no subsets to draw. Lower --max-rows.")

@@ -28,7 +28,9 @@ def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> by
     extent, values = (0.5, length + 0.5, length + 0.5, 0.5), scores[i, j] if len(i) else scores.ravel()
     colors = require("matplotlib", "plots").colormaps["Blues"].with_extremes(bad="wheat")
     image = panels[0].imshow(scores, colors, vmin=np.median(values), vmax=np.quantile(values, 0.998), extent=extent)
-    figure.colorbar(image, ax=panels[0], shrink=0.8, label="score" + " (tan: in no window)" * bool(np.isnan(scores).any()))
+    figure.colorbar(
+        image, ax=panels[0], shrink=0.8, label="score" + " (tan: in no window)" * bool(np.isnan(scores).any())
+    )
     panels[0].set_title(name)
     if truth is not None:
         panels[1].imshow(np.nan_to_num(truth, nan=0.3), "Greys", vmin=0, vmax=3.5, extent=extent)

@@ -19,7 +19,10 @@ class Structures:
     """Files that are matched to alignments by name."""
 
     def __init__(self, paths: Sequence[str], chain: str | None = None) -> None:
-        self.chain, self.files = chain, [one for one in find_inputs(paths) if one.ending in _ENDINGS or not one.in_folder]
+        self.chain, self.files = (
+            chain,
+            [one for one in find_inputs(paths) if one.ending in _ENDINGS or not one.in_folder],
+        )
         if not self.files:
             raise UserError(f"{', '.join(paths)} holds no {', '.join(_ENDINGS)} file. Check the path.")
         self.by_name = {one.plain_name.stem.lower(): one for one in reversed(self.files)}
@@ -33,7 +36,9 @@ class Structures:
     def contacts(self, source: Input, query: str) -> np.ndarray:
         with source.open() as file:
             data = file.read()
-        return _from_map(source, data, query) if source.ending in (".npz", ".npy") else self._measure(source, data, query)
+        return (
+            _from_map(source, data, query) if source.ending in (".npz", ".npy") else self._measure(source, data, query)
+        )
 
     def _measure(self, source: Input, data: bytes, query: str) -> np.ndarray:
         gemmi = require("gemmi", "structures")

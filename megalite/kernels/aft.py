@@ -39,7 +39,9 @@ def aft(qkv: Tensor, u: Tensor | None, v: Tensor | None, window: int, full: bool
     return (q.sigmoid() * _chunked(k, values, weights.to(k.dtype))[0]).to(qkv.dtype)
 
 
-def bias_blocks(u: Tensor | None, v: Tensor | None, window: int, length: int, size: int, device: torch.device) -> Tensor:
+def bias_blocks(
+    u: Tensor | None, v: Tensor | None, window: int, length: int, size: int, device: torch.device
+) -> Tensor:
     """`exp(w)`, 0 for the future, as `[chunks, size, (reach + 1) * size]`: from each chunk to itself and those before.
 
     Without biases all chunks are alike, and one is given.
@@ -49,7 +51,9 @@ def bias_blocks(u: Tensor | None, v: Tensor | None, window: int, length: int, si
     back = torch.arange(size, device=device)[:, None] - torch.arange(-reach * size, size, device=device)
     if u is None or v is None:
         return (back >= 0).float()[None]
-    u, v = (F.pad(x[:length].to(torch.promote_types(x.dtype, torch.float32)), (0, 0, 0, -length % size)) for x in (u, v))
+    u, v = (
+        F.pad(x[:length].to(torch.promote_types(x.dtype, torch.float32)), (0, 0, 0, -length % size)) for x in (u, v)
+    )
     w = u.view(chunks, size, -1) @ _with_earlier(v.view(chunks, size, -1), reach, 0.0).mT
     return (w.clamp(-MOST_BIAS, MOST_BIAS) * (back < window)).exp() * (back >= 0)
 
@@ -77,7 +81,10 @@ def _chunked(k: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Ten
         total = shares.sum(2)
         simple = bias_blocks(None, None, 0, k.shape[1], min(k.shape[1], CHUNK), k.device).to(k.dtype)
         mean, total, unit = _chunked(peak.squeeze(2) + total.log(), (shares * v).sum(2) / total, simple)
-        far_k, far_v = [_delayed((unit + total.log())[:, :, None], reach + 1, LOW)], [_delayed(mean[:, :, None], reach + 1, 0)]
+        far_k, far_v = (
+            [_delayed((unit + total.log())[:, :, None], reach + 1, LOW)],
+            [_delayed(mean[:, :, None], reach + 1, 0)],
+        )
         weights = F.pad(weights, (1, 0), value=1.0)
     mean, total, unit = _mix(_with_earlier(k, reach, LOW, *far_k), _with_earlier(v, reach, 0, *far_v), weights)
     return tuple(x.expand_as(mean).flatten(1, 2)[:, :length] for x in (mean, total, unit))  # type: ignore[return-value]

@@ -45,11 +45,13 @@ class Ragged:
         """The token in each padded slot, the slot of each token, and each group's `[sequences, longest]` mask."""
         lengths, starts, groups = np.array(self.lengths), np.array(self.starts), list[list[int]]()
         for index in np.argsort(-lengths, kind="stable").tolist():
-            if not groups or (_SHORT < (longest := lengths[groups[-1][0]]) and lengths[index] < _LEAST_FILL * longest):
+            if not groups or ((longest := lengths[groups[-1][0]]) > _SHORT and lengths[index] < _LEAST_FILL * longest):
                 groups.append([])
             groups[-1].append(index)
         masks = [np.arange(lengths[group[0]]) < lengths[group, None] for group in groups]
-        slots = [starts[group, None] + np.arange(mask.shape[1]) * mask for group, mask in zip(groups, masks, strict=True)]
+        slots = [
+            starts[group, None] + np.arange(mask.shape[1]) * mask for group, mask in zip(groups, masks, strict=True)
+        ]
         tokens, real = (np.concatenate([part.ravel() for part in parts]) for parts in (slots, masks))
         back = np.empty(self.starts[-1], np.int64)
         back[tokens[real]] = np.flatnonzero(real)

@@ -21,12 +21,18 @@ class AFTMixer(nn.Module):
         super().__init__()
         self.q, self.k, self.value = (into_branch(config, config.hidden_size) for _ in range(3))
         self.out, self.full = out_of_branch(config, config.hidden_size), config.aft_variant == "full"
-        self.window = {"simple": 0, "local": config.aft_window, "full": config.max_position_embeddings}[config.aft_variant]
+        self.window = {"simple": 0, "local": config.aft_window, "full": config.max_position_embeddings}[
+            config.aft_variant
+        ]
         shape = config.max_position_embeddings, config.aft_bias_rank
-        self.u, self.v = (mark_partial(nn.Parameter(0.1 * torch.randn(shape))) if self.window else None for _ in range(2))
+        self.u, self.v = (
+            mark_partial(nn.Parameter(0.1 * torch.randn(shape))) if self.window else None for _ in range(2)
+        )
 
     def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Branch:
-        weight, bias = (torch.cat([getattr(one, name) for one in (self.q, self.k, self.value)]) for name in ("weight", "bias"))
+        weight, bias = (
+            torch.cat([getattr(one, name) for one in (self.q, self.k, self.value)]) for name in ("weight", "bias")
+        )
         qkv = F.linear(context.enter(x), weight, bias).unflatten(1, (3, -1))
         if context.position is not None:
             return leave(self.out, self._decode(qkv[0], context.position, context.cache)[None], context, None)

@@ -21,7 +21,10 @@ _MASKED_IN_TRAINING = 0.15 * 0.8  # the share of [MASK] that ESM-2's rescaling a
 class SelfAttention(Attention):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.size, self.rotary = config.hidden_size // config.num_attention_heads, config.position_embedding_type == "rope"
+        self.size, self.rotary = (
+            config.hidden_size // config.num_attention_heads,
+            config.position_embedding_type == "rope",
+        )
         if self.rotary and self.size % 2:
             raise UserError(f"rotary positions need an even head size, not {self.size}. Change --num-attention-heads.")
 

@@ -28,7 +28,9 @@ class RowAttention(Attention):
         weights, multiple, outputs = (self.qkv.weight, self.qkv.bias, self.out.weight), 8 if x.is_cuda else 1, []
         depths, total = context.depths or [rows for rows, _ in context.shapes], get_grid().context.all_reduce
         for alignment, depth in zip(context.split(context.enter(x)), depths, strict=True):
-            output, attention = tied_row_attention(alignment, *weights, self.heads, self.dropout, multiple, depth, total)
+            output, attention = tied_row_attention(
+                alignment, *weights, self.heads, self.dropout, multiple, depth, total
+            )
             Collector.record(attention)
             outputs.append(output)
         return context.leave(context.join(outputs)), self.out.bias

@@ -47,7 +47,11 @@ class TokenStage(Stage):
         context = self.context(batch.shapes, batch["tokens"].device if hidden is None else hidden.device)
         hidden = self.run(batch, hidden, context, batch.tensors.get("scored") if self.last else None)
         width, mlp = self.config.hidden_size, 2 * self.config.ffn_hidden_size
-        skipped = (batch.num_tokens - len(hidden)) * (width + mlp) * (self.config.context_parallel_size == 1 and not self.scatters)
+        skipped = (
+            (batch.num_tokens - len(hidden))
+            * (width + mlp)
+            * (self.config.context_parallel_size == 1 and not self.scatters)
+        )
         layer = batch.num_tokens * mlp + sum(map(self.mixing_cost, batch.shapes))
         passes = [3 if next(one.parameters()).requires_grad else 1 for one in self.layers.values()]  # backward is two
         self.flops += 2.0 * width * (sum(passes) * layer - passes[-1] * skipped)
@@ -63,7 +67,9 @@ class TokenStage(Stage):
         if not self.scatters:
             return self.run_layers(hidden, context, keep)
         keys = None if context.keys is None else mappings.own_tokens(context.keys)
-        share = self.run_layers(mappings.scatter_tokens(hidden), dataclasses.replace(context, keys=keys, scattered=True))
+        share = self.run_layers(
+            mappings.scatter_tokens(hidden), dataclasses.replace(context, keys=keys, scattered=True)
+        )
         return select(keep, mappings.gather_tokens(share, len(hidden), partial_use=False))
 
     def score(self, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +81,9 @@ class TokenStage(Stage):
 
     def logits(self, states: Tensor, gather: bool = True) -> Tensor:
         """`[states, vocabulary]`, or only this tensor rank's share of the vocabulary."""
-        share = F.linear(mpu.copy_to_tensor_model_parallel_region(self.head(states)), self.tokens.weight, self.head.bias)
+        share = F.linear(
+            mpu.copy_to_tensor_model_parallel_region(self.head(states)), self.tokens.weight, self.head.bias
+        )
         return mpu.gather_from_tensor_model_parallel_region(share, self.vocab_size) if gather else share
 
     def call(

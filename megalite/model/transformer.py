@@ -21,7 +21,6 @@ __all__ = ["Collector", "Dropout"]
 Branch = tuple[Tensor, Any]  # a block's output, and the bias that is still to add
 
 
-
 def normal(config: Config, scale: float = 1.0) -> Init:
     return partial(nn.init.normal_, std=config.init_method_std * scale)
 

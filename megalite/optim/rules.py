@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +54,8 @@ class ApexAdamW(AdamW):
         super().__init__(pieces, config)
         groups = [{"params": tensors[0], "weight_decay": decay} for decay, tensors in self.groups]
         betas, adam = (config.adam_beta1, config.adam_beta2), from_apex("optimizers", "FusedAdam")
-        self.adam: Any = adam(groups, betas=betas, eps=config.adam_eps, adam_w_mode=True) if groups else None
+        if groups:  # a stage may be frozen whole
+            self.adam = adam(groups, betas=betas, eps=config.adam_eps, adam_w_mode=True)
         for piece, mean, square in zip(pieces, self.means, self.squares, strict=True):
             piece.master.grad, self.adam.state[piece.master] = piece.grad, {"exp_avg": mean, "exp_avg_sq": square}
 

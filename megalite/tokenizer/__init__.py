@@ -43,7 +43,9 @@ def tokenizer_type(config: TokenizerConfig) -> str | None:
         is_pieces = Path(config.tokenizer_model).is_file() and not config.tokenizer_model.endswith(".json")
         return "SentencePieceTokenizer" if is_pieces else "HuggingFaceTokenizer"
     if config.vocab_file and not config.merge_file:
-        cased = any(token != token.lower() for token in fast.read_vocabulary(Path(config.vocab_file)) if token.isalpha())
+        cased = any(
+            token != token.lower() for token in fast.read_vocabulary(Path(config.vocab_file)) if token.isalpha()
+        )
         return "BertWordPieceCase" if cased else "BertWordPieceLowerCase"
     return "GPT2BPETokenizer" if config.merge_file else None
 

@@ -74,7 +74,9 @@ def describe_vocabulary(path: Path, kind: str, named: dict[str, Any]) -> dict[st
     vocab = {token: index for index, token in enumerate(tokens)}
     special = _find_special(vocab, named)
     if "unk" not in special:
-        raise UserError(f"{path} has no [UNK] line, so it is no WordPiece vocabulary. Give a vocab.txt, a token a line.")
+        raise UserError(
+            f"{path} has no [UNK] line, so it is no WordPiece vocabulary. Give a vocab.txt, a token a line."
+        )
     if is_protein(tokens):
         as_x = "J" if "<cls>" in vocab else "JUZOB"  # ProtBert never saw the rare residues
         return {"type": "Protein", "tokens": tokens, "special": special, "as_x": as_x}
@@ -95,7 +97,9 @@ def describe_bpe(vocab: Path, merges: Path, kind: str = "GPT2BPETokenizer") -> d
     try:
         inner = library.Tokenizer(library.models.BPE(ids, pairs))
     except Exception as error:  # the library raises no narrower kind
-        raise UserError(f"{vocab} and {merges} make no BPE ({error}). Give GPT-2's vocab.json and merges.txt.") from None
+        raise UserError(
+            f"{vocab} and {merges} make no BPE ({error}). Give GPT-2's vocab.json and merges.txt."
+        ) from None
     inner.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = library.decoders.ByteLevel()
     return _describe(kind, inner, {})

@@ -54,7 +54,9 @@ def learn_pieces(lines: Sequence[str], size: int) -> dict[str, Any]:
         )
     except RuntimeError as error:
         cause = str(error).split("] ")[-1].split(". ")[0]
-        raise UserError(f"SentencePiece cannot learn {size} pieces ({cause}). Raise --vocab-size, or add text.") from None
+        raise UserError(
+            f"SentencePiece cannot learn {size} pieces ({cause}). Raise --vocab-size, or add text."
+        ) from None
     description = describe_pieces(model.getvalue())
     if (learned := SentencePieceTokenizer(description).vocab_size) < size:
         notice(f"the text is enough for {learned:,} pieces, not {size:,}.")

@@ -12,7 +12,14 @@ from rich.text import Text
 
 from megalite.config import Config
 
-_FORMATS = {"learning rate": ".2e", "tokens per second": ",.0f", "MFU": ".1%", "loss scale": "g", "skipped steps": "g", "epoch": "g"}
+_FORMATS = {
+    "learning rate": ".2e",
+    "tokens per second": ",.0f",
+    "MFU": ".1%",
+    "loss scale": "g",
+    "skipped steps": "g",
+    "epoch": "g",
+}
 
 
 def _show(name: str, value: float) -> str:

@@ -63,7 +63,9 @@ class History:
     def _write_table(self, lines: list[Line]) -> None:
         assert self.run
         self.columns = list(dict.fromkeys([*self.columns, *(name for line in lines for name in line)]))
-        write_text(self.run / "metrics.csv", csv_text([self.columns, *([line.get(c) for c in self.columns] for line in lines)]))
+        write_text(
+            self.run / "metrics.csv", csv_text([self.columns, *([line.get(c) for c in self.columns] for line in lines)])
+        )
 
     def _plot(self, line: Line) -> None:
         if self.board:

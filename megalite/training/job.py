@@ -73,7 +73,9 @@ def join_job(config: Config) -> torch.dtype:
         atexit.register(_leave)  # not sooner: a script may go on with Collector.dump
     mpu.destroy_model_parallel()
     sizes = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-    mpu.initialize_model_parallel(*sizes, context_parallel_size=config.context_parallel_size, device=device, timeout=timeout)
+    mpu.initialize_model_parallel(
+        *sizes, context_parallel_size=config.context_parallel_size, device=device, timeout=timeout
+    )
     return dtype
 
 

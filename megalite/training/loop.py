@@ -11,7 +11,6 @@ from megalite.checkpoint.folder import checkpoint_path
 from megalite.checkpoint.lock import FolderLock
 from megalite.checkpoint.saver import Saver
 from megalite.checkpoint.tensors import TensorReader
-from megalite.config import Config
 from megalite.data.loader import Batch, batch_ranges, num_items
 from megalite.data.samples import Samples
 from megalite.messages import UserError, notice, print_rank_0
@@ -122,7 +121,11 @@ class Loop:
     def _validate_if_due(self) -> bool:
         """True if that gave the best result so far."""
         config = self.config
-        if not config.iteration or not self._is_due(config.eval_interval) or self.progress.validated == config.iteration:
+        if (
+            not config.iteration
+            or not self._is_due(config.eval_interval)
+            or self.progress.validated == config.iteration
+        ):
             return False
         if (scores := self._validate()) is not None:
             self.monitor.scores("valid", scores)
@@ -149,7 +152,7 @@ class Loop:
             return None
         evaluation = self.trainer.evaluate(dataset, lambda: bool(self.stop.reason))
         self.stopping = evaluation is None
-        return evaluation and evaluation.scores | self.hooks.judge(split, dataset, evaluation)
+        return evaluation.scores | self.hooks.judge(split, dataset, evaluation) if evaluation else None
 
     def _save(self) -> None:
         if self.saver and self.saved != self.config.iteration:
@@ -166,7 +169,9 @@ class Loop:
             print_rank_0(f"saved {checkpoint_path(self.saver.run, self.config.iteration)}")
             if self.hooks.keeps_best and not self.stopping and self._is_saved(wanted := self.progress.best or best):
                 optimizer, best = self.trainer.optimizer, wanted
-                TensorReader(checkpoint_path(self.saver.run, best)).read_into(list(optimizer.tensors(weights_only=True)))
+                TensorReader(checkpoint_path(self.saver.run, best)).read_into(
+                    list(optimizer.tensors(weights_only=True))
+                )
                 optimizer.publish()
         if (scores := self._evaluate("test", self.test_data)) is not None:
             self.monitor.scores("test", scores)

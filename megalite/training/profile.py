@@ -30,7 +30,9 @@ def make_profiler(config: Config) -> profile:
         get_timers().clear()  # from here on they hold no warm-up, and none of the profiler's own cost
 
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    return profile(activities=activities, schedule=schedule(wait=WAIT, warmup=1, active=ACTIVE, repeat=1), on_trace_ready=write)
+    return profile(
+        activities=activities, schedule=schedule(wait=WAIT, warmup=1, active=ACTIVE, repeat=1), on_trace_ready=write
+    )
 
 
 def largest(profiler: profile, on_gpu: bool, steps: int) -> str:

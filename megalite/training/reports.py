@@ -35,8 +35,12 @@ class ContactReports(Hooks):
             structures, data, axis = Structures([path]), self.valid_data, get_grid().data
             found = [(i, file) for i in range(data.num_items if data else 0) if (file := structures.find(data.name(i)))]
             if not found:
-                raise UserError(f"--valid-structures {path} has no file named after a validation alignment. Check both.")
-            self.known = [(i, structures.contacts(file, self._item(i).query)) for i, file in found[axis.rank :: axis.size]]
+                raise UserError(
+                    f"--valid-structures {path} has no file named after a validation alignment. Check both."
+                )
+            self.known = [
+                (i, structures.contacts(file, self._item(i).query)) for i, file in found[axis.rank :: axis.size]
+            ]
 
     def _item(self, index: int) -> Alignment:
         part, index = self.valid_data.locate(index)
@@ -120,10 +124,15 @@ class ClassifierReports(Hooks):
             notice(f"the run's model is that of iteration {best}, the best by validation {config.select_by}.")
         for split, counts in sorted(self.counts.items(), reverse=True) if is_rank_0() else []:
             labels, columns = config.labels or [], classes.by_class(counts)
-            rows = [["label", *columns], *([label, *(one[i].item() for one in columns.values())] for i, label in enumerate(labels))]
+            rows = [
+                ["label", *columns],
+                *([label, *(one[i].item() for one in columns.values())] for i, label in enumerate(labels)),
+            ]
             width = max(map(len, [split, *labels]))
             lines = [f"{split:<{width}}" + "".join(f"{name:>11}" for name in columns)]
-            lines += [f"{name:<{width}}{size:>11,}" + "".join(f"{x:>11.3f}" for x in rest) for name, size, *rest in rows[1:]]
+            lines += [
+                f"{name:<{width}}{size:>11,}" + "".join(f"{x:>11.3f}" for x in rest) for name, size, *rest in rows[1:]
+            ]
             self.monitor.text(f"{split}/classes", "\n".join(lines))
             if config.save:
                 write_text(Path(config.save, f"{split}_classes.csv"), csv_text(rows))

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from megalite.checkpoint.convert import is_head
-from megalite.checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints, remove_unfinished, require_checkpoint
+from megalite.checkpoint.folder import (
+    Checkpoint,
+    find_checkpoint,
+    list_checkpoints,
+    remove_unfinished,
+    require_checkpoint,
+)
 from megalite.checkpoint.hugging_face import import_hugging_face
 from megalite.checkpoint.manifest import STATE
 from megalite.checkpoint.tensors import TensorReader
@@ -71,14 +77,16 @@ def choose_checkpoint(config: Config, cleanup: ExitStack) -> Checkpoint | None:
         if state["optimizer"] is None:
             config.finetune = True  # an imported model has weights alone
         _check_flags(checkpoint, config)
-        resumed = {"global_batch_size": state["recipe"]["global_batch_size"]} if config.trains and not config.finetune else {}
+        resumed = (
+            {"global_batch_size": state["recipe"]["global_batch_size"]} if config.trains and not config.finetune else {}
+        )
         task = state["model"]["task"] if not config.finetune else {}
         config.adopt(state["model"]["flags"] | task | resumed)
     return checkpoint
 
 
 def _pretrained(config: Config, cleanup: ExitStack) -> Path:
-    """A run as it is. Rank 0 alone downloads and converts a Hugging Face model, into a folder that ends with the job."""
+    """A run as it is. Rank 0 alone downloads and converts a Hugging Face model, into a temporary folder."""
     source, world = Path(config.pretrained or ""), get_grid().world
     if list_checkpoints(source) or (source / STATE).exists():
         return source

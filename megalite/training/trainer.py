@@ -63,11 +63,17 @@ class Trainer:
             with in_chunk(chunk, count):
                 seed_generators(derive_key(config.seed, "model", stage_place()[0]))
                 self.chunks.append(model_provider())
-        self.optimizer, self.link, self.sum = Optimizer(list(self.chunks), config, dtype), Link(get_grid(), count), JobSum()
+        self.optimizer, self.link, self.sum = (
+            Optimizer(list(self.chunks), config, dtype),
+            Link(get_grid(), count),
+            JobSum(),
+        )
         self.stages: list[Any] = [module for module in self.chunks.modules() if isinstance(module, Stage)]
         _note_idle_flags(config, self.stage)
         for chunk_model in self.chunks if not self.stages and dtype != torch.float32 else []:  # as Megatron does
-            chunk_model.register_forward_pre_hook(lambda _, *inputs: tree_map_only(Tensor, self._cast, inputs), with_kwargs=True)
+            chunk_model.register_forward_pre_hook(
+                lambda _, *inputs: tree_map_only(Tensor, self._cast, inputs), with_kwargs=True
+            )
 
     @property
     def stage(self) -> Stage | None:
@@ -147,7 +153,9 @@ class Trainer:
                 loss = scores.add(micro_batches[one.micro_batch], result)
                 return loss * (self.optimizer.loss_scale.value / grid.context.size)
             if not isinstance(result, Tensor) and not self.config.attention_save:
-                raise UserError(f"before the last stage forward_step must return a tensor, not {type(result).__name__}.")
+                raise UserError(
+                    f"before the last stage forward_step must return a tensor, not {type(result).__name__}."
+                )
             return result if isinstance(result, Tensor) else torch.empty(0)  # the script skipped this sample
 
         def backward(one: Pass, output: Tensor, gradient: Tensor | None) -> None:

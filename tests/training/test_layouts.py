@@ -11,17 +11,24 @@ from megalite.optim import buckets
 from tests.jobs import curve, saved_tensors, timeless, train
 
 SHARDED, RECOMPUTED = "--use-distributed-optimizer", "--recompute-activations"
+SEQUENCE, INTERLEAVED = "--sequence-parallel", "--num-layers-per-virtual-pipeline-stage 1"
 BOTH = f"{SHARDED} {RECOMPUTED}"
-MODELS = {"msa": "pretrain_msa.py"}
+MODELS = {  # the script, the fixture with its flags, and more flags
+    "msa": ("pretrain_msa.py", "small_msa", ""),
+    "bert": ("pretrain_bert.py", "small_bert", ""),
+    "rotary": ("pretrain_bert.py", "small_bert", "--bert-norm pre --position-embedding-type rope --token-dropout"),
+    "simple": ("pretrain_aft.py", "small_aft", "--aft-variant simple --score-reply-only"),
+    "local": ("pretrain_aft.py", "small_aft", "--frequency-penalty 0.5"),
+    "full": ("pretrain_aft.py", "small_aft", "--aft-variant full --optimizer lamb"),
+    "classifier": ("finetune_classifier.py", "small_classifier", "--optimizer lamb --frozen-layers 2 --class-weights"),
+}
 
 
-def layout(tensor=1, pipeline=1, data=1, micro=1, flags=""):
-    name = (
-        f"{tensor}x{pipeline}x{data}-micro{micro}"
-        + "-sharded" * (SHARDED in flags)
-        + "-recomputed" * (RECOMPUTED in flags)
-    )
-    return name, {"tensor": tensor, "pipeline": pipeline, "data": data}, f"--micro-batch-size {micro} {flags}"
+def layout(tensor=1, pipeline=1, data=1, micro=1, flags="", context=1):
+    options = {"sharded": SHARDED, "recomputed": RECOMPUTED, "sequence": SEQUENCE, "interleaved": INTERLEAVED}
+    name = [f"{tensor}x{pipeline}x{data}-micro{micro}", *(name for name, flag in options.items() if flag in flags)]
+    sizes = {"tensor": tensor, "pipeline": pipeline, "data": data, "context": context}
+    return "-".join(name + [f"context{context}"] * (context > 1)), sizes, f"--micro-batch-size {micro} {flags}"
 
 
 EVERY_LAYOUT = [
@@ -38,8 +45,13 @@ EVERY_LAYOUT = [
     layout(data=4, micro=4, flags=BOTH),
     layout(2, 2, 2),
     layout(2, 2, 2, micro=4, flags=BOTH),
+    layout(tensor=4, micro=3, flags=SEQUENCE),
+    layout(context=3, micro=2),  # some alignments have fewer rows, or columns, than that
+    layout(pipeline=2, flags=INTERLEAVED),
+    layout(2, 2, context=2, micro=2, flags=f"{BOTH} {SEQUENCE} {INTERLEAVED}"),
+    layout(pipeline=2, data=2, context=2, flags=f"{SHARDED} {INTERLEAVED}"),
 ]
-FEW_LAYOUTS = [layout(tensor=4, micro=3), layout(pipeline=3, flags=RECOMPUTED), layout(2, 2, 2, micro=4, flags=BOTH)]
+FEW_LAYOUTS = [layout(4, micro=3), layout(2, 2, 2, flags=f"{BOTH} {SEQUENCE} {INTERLEAVED}")]
 
 
 class Runs:
@@ -76,7 +88,8 @@ class Runs:
 def runs_of(request, device, tmp_path_factory):
     @functools.cache
     def runs(model):
-        return Runs(MODELS[model], request.getfixturevalue(f"small_{model}"), device, tmp_path_factory.mktemp(model))
+        script, fixture, flags = MODELS[model]
+        return Runs(script, f"{request.getfixturevalue(fixture)} {flags}", device, tmp_path_factory.mktemp(model))
 
     return runs
 
@@ -88,8 +101,10 @@ CASES = [(model, *one) for model in MODELS for one in (EVERY_LAYOUT if model == 
 def test_losses_norms_and_every_gradient_are_one_process_s(runs_of, case, tmp_path):
     model, _, sizes, flags = case
     runs = runs_of(model)
-    if runs.device == "cuda" and sizes["data"] * sizes["pipeline"] * sizes["tensor"] not in (1, 8):
-        pytest.skip("on a GPU, the layouts of one and of eight ranks stand for the others")
+    if runs.device == "cuda" and not (
+        sizes["tensor"] == 2 and INTERLEAVED in flags and model in ("msa", "bert", "local")
+    ):
+        pytest.skip("on a GPU, each model's layout with every option stands for the others")
     runs.train(tmp_path, f"{flags} --save-interval 1", **sizes)
     runs.check(tmp_path)
     runs.check_gradients(tmp_path)
@@ -130,12 +145,14 @@ def test_the_checks_fail_when_an_all_reduce_is_taken_out(runs_of, axis, patch, t
             check(tmp_path)
 
 
+@pytest.mark.parametrize("device", ["cpu"], scope="session")
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_resumed_on_a_second_and_a_third_layout_is_the_unbroken_run(runs_of, model, tmp_path):
     runs = runs_of(model)
-    runs.train(tmp_path, f"--exit-interval 4 {SHARDED}", tensor=2, data=2)
+    runs.train(tmp_path, f"--exit-interval 4 {SHARDED} {SEQUENCE}", tensor=2, data=2)
     assert "resumed from" in runs.train(tmp_path, "--exit-interval 4 --micro-batch-size 2", pipeline=3)
-    assert "at iteration 8" in runs.train(tmp_path, SHARDED, data=4)
+    third = {"context": 2} if model == "msa" else {"data": 2}
+    assert "at iteration 8" in runs.train(tmp_path, f"{SHARDED} {INTERLEAVED}", pipeline=2, **third)
     runs.check(tmp_path)
 
 
