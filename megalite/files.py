@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,7 +46,8 @@ def hub_folder(source: str, names: Sequence[str]) -> Path:
     if os.path.isdir(source):
         return Path(source)
     hub = require("huggingface_hub", "text")
-    hub.utils.disable_progress_bars()
+    if not sys.stderr.isatty():
+        require("huggingface_hub.utils", "text").disable_progress_bars()
     try:
         return Path(hub.snapshot_download(source, allow_patterns=list(names)))
     except Exception as error:  # each release of the client and of its HTTP library has its own kinds

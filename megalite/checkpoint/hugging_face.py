@@ -107,6 +107,7 @@ def import_hugging_face(source: str, run: Path) -> None:
     else:
         flags |= {"bert_norm": "pre", "position_embedding_type": "rope", "num_tokentypes": 0}
         flags["token_dropout"] = about.get("token_dropout", False)
+        flags["rotary_frequencies"] = next((one.tolist() for name, one in tensors.items() if "inv_freq" in name), None)
     write_import(
         run, Config(**flags, model_type="bert", saved_tokenizer=tokenizer), tensors, _names(family), _LETTERS, source
     )
@@ -157,6 +158,9 @@ def export_hugging_face(checkpoint: Checkpoint, folder: Path) -> None:
     files = tokenizer_files(tokenizer, config.seq_length, segments=family == "bert")
     files["config.json"] = json.dumps(about, indent=1).encode()
     tensors = to_theirs(weights, _names(family), config.num_attention_heads, _LETTERS)
+    for layer in range(config.num_layers) if config.rotary_frequencies else []:
+        name = f"esm.encoder.layer.{layer}.attention.self.rotary_embeddings.inv_freq"
+        tensors[name] = torch.tensor(config.rotary_frequencies)
     files["model.safetensors"] = safetensors.torch.save(tensors, {"format": "pt"})
     for name, content in files.items():
         (folder / name).write_bytes(content)

@@ -232,6 +232,7 @@ class BertConfig:
         0.1, "share of sentence pairs cut to a random length", least=0, most=1, models=["bert"]
     )
     whole_word_masking: bool = flag(False, "mask all the pieces of a word together", models=["bert"])
+    rotary_frequencies: list[float] | None = None  # an imported model's own: ESM-2's went through fp16
 
 
 @dataclass(kw_only=True)

@@ -44,7 +44,7 @@ def _get(pointers, mask, other):
 @triton.jit
 def _summary(summaries, sequence, chunk, channels, length, width):
     """A largest key, and two sums in units of its exponential. Outside the sequence they are empty."""
-    chunks = tl.cdiv(length, SIZE)
+    chunks, chunk = tl.cdiv(length, SIZE), chunk + tl.zeros_like(channels)
     at = summaries + (sequence * chunks + chunk) * 3 * width + channels
     mask = (chunk >= 0) & (chunk < chunks) & (channels < width)
     return _get(at, mask, LOW), _get(at + width, mask, 0.0), _get(at + 2 * width, mask, 0.0)
@@ -142,8 +142,9 @@ def backward(
         g = _get(dy + target, todo, 0.0) * tl.sigmoid(_get(qkv + target_q, todo, 0.0))
         mean, log = _get(means + target, todo, 0.0), _get(logs + target, todo, -LOW)
         block = _block(chunk + delay, delay, stride, REACH)
+        exists = chunk + delay + tl.zeros_like(block) < chunks
         weights, dweights = (
-            tl.trans(_get(biases + block, chunk + delay < chunks, 0.0)),
+            tl.trans(_get(biases + block, exists, 0.0)),
             tl.zeros((SIZE, SIZE), tl.float32),
         )
         while tl.max(todo.to(tl.int32)) > 0:
@@ -158,7 +159,7 @@ def backward(
                 dweights = tl.dot(-second, tl.trans(shares), dweights, input_precision=DOT)
         if LEARNED:  # a part of its own for each sequence and block: summing them afterwards needs no atomics
             part = (sequence * tl.num_programs(1) + tl.program_id(1)) * chunks * stride
-            tl.store(dbiases + part + block, dweights, chunk + delay < chunks)
+            tl.store(dbiases + part + block, dweights, exists)
     tl.store(dqkv + at_q + width, values * dv - dv_mean, mask)
     tl.store(dqkv + at_q + 2 * width, dv, mask)
 

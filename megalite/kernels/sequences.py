@@ -108,9 +108,9 @@ def _flash_works(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def rotary_angles(positions: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, fp32 `[tokens, 1, size / 2]`."""
-    angles = positions[:, None, None] / 10000 ** (torch.arange(0, size, 2, device=positions.device) / size)
+def rotary_angles(positions: Tensor, frequencies: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """The cosines and sines, fp32 `[tokens, 1, head_dim / 2]`."""
+    angles = positions[:, None, None] * to_device(torch.tensor(frequencies), positions.device)
     return angles.cos(), angles.sin()
 
 

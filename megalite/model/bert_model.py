@@ -21,18 +21,17 @@ _MASKED_IN_TRAINING = 0.15 * 0.8  # the share of [MASK] that ESM-2's rescaling a
 class SelfAttention(Attention):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.size, self.rotary = (
-            config.hidden_size // config.num_attention_heads,
-            config.position_embedding_type == "rope",
-        )
-        if self.rotary and self.size % 2:
-            raise UserError(f"rotary positions need an even head size, not {self.size}. Change --num-attention-heads.")
+        self.size, self.frequencies = config.hidden_size // config.num_attention_heads, list[float]()
+        if config.position_embedding_type == "rope":
+            if self.size % 2:
+                raise UserError(f"rotary positions need an even head size, not {self.size}. Change the heads.")
+            self.frequencies = config.rotary_frequencies or [1e4 ** (-i / self.size) for i in range(0, self.size, 2)]
 
     def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Branch:
         q, k, v = self.project(x, context).unflatten(1, (self.heads, 3, self.size)).unbind(2)
-        if self.rotary:
+        if self.frequencies:
             if "angles" not in context.cache:
-                context.cache["angles"] = rotary_angles(context.ragged.positions, self.size)
+                context.cache["angles"] = rotary_angles(context.ragged.positions, self.frequencies)
             q, k = rotate(q, *context.cache["angles"]), rotate(k, *context.cache["angles"])
         return leave(self.out, self_attention(q, k, v, context.ragged, self.dropout).flatten(1), context, keep)
 
@@ -70,6 +69,7 @@ class EncoderStage(TokenStage):
     shape_flags = (
         *TokenStage.shape_flags,
         *("num_attention_heads", "bert_norm", "position_embedding_type", "token_dropout", "num_tokentypes"),
+        "rotary_frequencies",
     )
 
     def __init__(self, config: Config, parallel_output: bool = True) -> None:

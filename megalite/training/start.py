@@ -148,7 +148,7 @@ def restore(checkpoint: Checkpoint | None, config: Config, trainer: Trainer, tra
             raise UserError(f"{leftover}. Use the model that it was saved with, or --finetune to drop them.")
         notice(f"these parts of the checkpoint are not used: {', '.join(sorted({n.split('.')[1] for n in unused}))}.")
     if config.finetune:
-        print_rank_0(f"starting anew, with the weights of {checkpoint.path}")
+        print_rank_0(f"starting anew, with the weights of {config.pretrained or checkpoint.path}")
         return Progress()
 
     config.iteration = state["iteration"]
