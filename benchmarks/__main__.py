@@ -1,16 +1,17 @@
-"""Whole training steps beside the peers', on whichever device is here: `python -m benchmarks [CASE...]`."""
+"""Whole training steps beside the peers', on whichever device is here: `python -m benchmarks [CASE...] [FLAGS]`."""
 
 import argparse
+import dataclasses
 import time
 from pathlib import Path
 
 import torch
 
-from benchmarks import msa
+from benchmarks import msa, text
 from benchmarks.harness import Case, Result, measure
 from megalite.messages import require
 
-CASES = {case.name: case for module in (msa,) for case in module.CASES}
+CASES = {case.name: case for module in (msa, text) for case in module.CASES}
 _HEAD = "| | tokens a second | ratio | MFU | of the matmul rate | peak memory | first step |\n|---|" + "---:|" * 6
 
 
@@ -62,13 +63,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3 if device == "cuda" else 15, help="to time each for")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no contender after this long")
     parser.add_argument("--chart", type=Path, default=Path("runs/benchmarks.png"), help="where the chart goes")
-    args = parser.parse_args()
+    args, more = parser.parse_known_args()  # any training flag goes to every contender
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"no case {', '.join(unknown)}; there are {', '.join(CASES)}")
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, PyTorch {torch.__version__}", flush=True)
     done, deadline = {}, time.monotonic() + 60 * args.minutes
     for name in args.cases or [name for name, case in CASES.items() if case.device == device]:
+        CASES[name] = dataclasses.replace(CASES[name], flags=" ".join([CASES[name].flags, *more]))
         if results := run(CASES[name], args.seconds, deadline):
             done[name] = results
             print(f"\n{name}: {CASES[name].flags}\n\n{table(results)}", flush=True)

@@ -1,5 +1,6 @@
 """Times whole training steps. Each contender gets a fresh process, so that its memory and its start are its own."""
 
+import math
 import multiprocessing
 import resource
 import statistics
@@ -20,6 +21,7 @@ from megalite.data.loader import batch_ranges
 from megalite.data.samples import Samples
 from megalite.kernels.device import matmul_flops, peak_flops
 from megalite.training.job import join_job
+from megalite.training.profile import largest
 from megalite.training.trainer import Trainer
 
 WARM_UP = 4  # steps
@@ -38,10 +40,11 @@ class Case:
     flags: str
     data: Callable[[Config], Samples]
     peers: Mapping[str, Peer]
+    compiled: tuple[bool, ...] = (False, True)
 
     @property
     def contenders(self) -> list[tuple[str, bool]]:
-        return [(name, compiled) for name in (*self.peers, "megalite") for compiled in (False, True)]
+        return [(name, compiled) for name in (*self.peers, "megalite") for compiled in self.compiled]
 
 
 @dataclass
@@ -62,10 +65,11 @@ def measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
 def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
     started, ours = time.perf_counter(), name == "megalite"
     flags = f"{case.flags} --device {case.device} --{'' if compiled and ours else 'no-'}compile --lr 1e-4"
-    set_args(config := parse_args(flags.split(), None, import_module(case.script).DEFAULTS))
-    dtype, device = join_job(config), torch.device(case.device)
+    (config, dtype), device = settle(case.script, flags.split()), torch.device(case.device)
     data = case.data(config)
-    steps = _our_steps(case, config, data, dtype) if ours else _peer_steps(case.peers[name], config, data, compiled)
+    steps = (
+        our_steps(case.script, config, data, dtype) if ours else _peer_steps(case.peers[name], config, data, compiled)
+    )
     next(steps)
     first_step = time.perf_counter() - started
     if device.type == "cuda":
@@ -79,6 +83,10 @@ def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
                 more_tokens, more_flops = next(steps)
                 tokens, flops = tokens + more_tokens, flops + more_flops
             rates.append((tokens - before) / (_now(device) - start))
+    if ours and compiled and device.type == "cuda":
+        with torch.profiler.profile() as profiler:
+            list(islice(steps, 3))
+        print(f"{case.name}: megalite's largest kernels\n{largest(profiler, True, 3)}", flush=True)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident
     rate = max(matmul_flops(device, dtype, 0.3) for _ in range(3))
@@ -92,13 +100,17 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _our_steps(case: Case, config: Config, data: Samples, dtype: torch.dtype) -> Iterator[tuple[float, float]]:
-    script, data.packed = import_module(case.script), True
-    trainer = Trainer(config, script.model_provider, script.forward_step, dtype)
-    for batch in trainer.batches(data, batch_ranges(0, config.global_batch_size)):
-        step = trainer.step(data, batch)
-        assert not step.skipped
-        yield step.totals["tokens"], step.totals["flops"]
+def settle(script: str, flags: list[str]) -> tuple[Config, torch.dtype]:
+    set_args(config := parse_args(flags, None, import_module(script).DEFAULTS))
+    return config, join_job(config)
+
+
+def our_steps(script: str, config: Config, data: Samples, dtype: torch.dtype) -> Iterator[tuple[float, float]]:
+    """The real loader and the real step. Each gives its tokens and its FLOPs."""
+    functions, data.packed = import_module(script), True
+    trainer = Trainer(config, functions.model_provider, functions.forward_step, dtype)
+    steps = (trainer.step(data, batch) for batch in trainer.batches(data, batch_ranges(0, config.global_batch_size)))
+    return ((step.totals["tokens"], math.nan if step.skipped else step.totals["flops"]) for step in steps)
 
 
 def _peer_steps(peer: Peer, config: Config, data: Samples, compiled: bool) -> Iterator[tuple[float, float]]:

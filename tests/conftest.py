@@ -110,10 +110,10 @@ def small_classifier(texts):
 def hub():
     """Gives the folder of a public model, or skips the test where that cannot be had."""
 
-    def download(name):
+    def download(name, weights=True):
         try:
             return pytest.importorskip("huggingface_hub").snapshot_download(
-                name, allow_patterns=["*.json", "*.txt", "model.safetensors"]
+                name, allow_patterns=["*.json", "*.txt", *["model.safetensors"] * weights]
             )
         except Exception as error:
             pytest.skip(f"{name} is not available: {error!r:.100}")

@@ -43,7 +43,11 @@ def _describe_checkpoint(run: Path) -> None:
     size = sum(file.stat().st_size for file in checkpoint.path.iterdir())
     facts = {
         "model": f"{state['model']['kind'] or 'custom'}, {count(parameters, 'parameter')}",
-        "flags": ", ".join(f"{flag_name(name)} {value}" for name, value in state["model"]["flags"].items() if name != "rotary_frequencies"),
+        "flags": ", ".join(
+            f"{flag_name(name)} {value}"
+            for name, value in state["model"]["flags"].items()
+            if name != "rotary_frequencies"
+        ),
         "task": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in state["model"]["task"].items()),
         "tokenizer": state["tokenizer"] and restore_tokenizer(state["tokenizer"]),
     }

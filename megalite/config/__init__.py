@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from megalite.config.config import Config
 from megalite.config.flags import Parser, add_flags
+from megalite.config.megatron import translate
 from megalite.config.presets import PRESETS
 from megalite.messages import UserError
 
@@ -19,11 +21,12 @@ def parse_args(
     argv: Sequence[str] | None = None,
     extra_args_provider: Callable[[Any], Any] | None = None,
     args_defaults: Mapping[str, Any] | None = None,
+    world_size: int | None = None,
 ) -> Config:
     """Read the command line. From weakest to strongest: the fields' defaults, `args_defaults`, `--preset`, flags."""
     defaults = dict(args_defaults or {})
     defaults = PRESETS.get(defaults.get("preset", "tiny"), {}) | defaults
-    parser = Parser(usage="%(prog)s [flags]", description="Pretrain a model. Every flag has a default that works.")
+    parser = Parser(usage="%(prog)s [flags]", description="Train a model. Every flag has a default that works.")
     for group in Config.__bases__:
         add_flags(parser, group, defaults, defaults.get("model_type"))
     if extra_args_provider:
@@ -31,7 +34,7 @@ def parse_args(
     known = {field.name for field in dataclasses.fields(Config)}
     parser.set_defaults(**{name: value for name, value in defaults.items() if name not in known})
 
-    flags = vars(parser.parse(argv))
+    flags = vars(parser.parse(translate(sys.argv[1:] if argv is None else argv, parser.flags)))
     chosen = PRESETS[flags["preset"]] | flags if "preset" in flags else flags
     model = defaults.get("model_type")
     if model and chosen.get("model_type", model) != model:
@@ -44,7 +47,9 @@ def parse_args(
     if chosen.keys() & {"bf16", "fp16", "fp32"}:
         defaults |= {"bf16": False, "fp16": False, "fp32": False}
     values = defaults | chosen
-    values.update(given=frozenset(chosen), world_size=int(os.environ.get("WORLD_SIZE", 1)))
+    values.update(
+        given=frozenset(chosen), world_size=int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
+    )
     config = Config(**{name: value for name, value in values.items() if name in known})
     vars(config).update({name: value for name, value in values.items() if name not in known})
     return config

@@ -29,7 +29,7 @@ class Config(
 
     given: frozenset[str] = frozenset()  # the settings that the user chose, by a flag or by naming a preset
     model_type: str | None = None  # which of our scripts this is; None for a user's own
-    world_size: int = 1
+    world_size: int = 1  # 0 for a plan, which has not chosen yet
     iteration: int = 0
     padded_vocab_size: int | None = None  # rows of the token table: the tokenizer's, unless an imported model has more
     tokenizer: Any = field(default=None, repr=False)  # set by the first get_tokenizer()
@@ -49,7 +49,7 @@ class Config(
 
     @property
     def data_parallel_size(self) -> int:
-        return self.world_size // self.replica_size
+        return max(1, self.world_size // self.replica_size)
 
     @property
     def layout(self) -> dict[str, int]:
@@ -111,7 +111,7 @@ class Config(
         default("max_row_embeddings", max(1024, self.max_aligns))
         default("eval_max_length", self.max_position_embeddings)
         default("global_batch_size", self.micro_batch_size * self.data_parallel_size)
-        default("lr_warmup_iters", self.train_iters // 20)
+        default("lr_warmup_iters", int(self.train_iters * self.lr_warmup_fraction + 1e-9))
         default("lr_decay_iters", self.train_iters)
         if self.global_batch_size % self.data_parallel_size:
             origin = "" if "global_batch_size" in self.given else " (the checkpoint's)"

@@ -27,17 +27,25 @@ def flag_name(field: str) -> str:
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are one message, with a suggestion for a typo."""
 
+    passes_on = False  # the arguments that it does not know, as `rest`
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         values, unknown = self.parse_known_args(argv)
-        if unknown:
+        if self.passes_on:
+            values.rest = unknown
+        elif unknown:
             name = unknown[0].partition("=")[0]
-            near = difflib.get_close_matches(name, list(self._option_string_actions), n=1, cutoff=0.7)
+            near = difflib.get_close_matches(name, self.flags, n=1, cutoff=0.7)
             self.error(f"unknown argument {name}" + (f" (did you mean {near[0]}?)" if near else ""))
         return values
 

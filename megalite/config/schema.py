@@ -72,7 +72,8 @@ class OptimizerConfig:
     optimizer: str = flag("adam", "adam is AdamW", choices=("adam", "lamb"))
     lr: float = flag(3e-3, "peak learning rate", least=0)
     min_lr: float = flag(0.0, "the rate that the decay ends at", least=0)
-    lr_warmup_iters: int = flag(None, "steps of linear warm-up (default: a twentieth of the run)", least=0)
+    lr_warmup_iters: int = flag(None, "steps of linear warm-up (default: by --lr-warmup-fraction)", least=0)
+    lr_warmup_fraction: float = flag(0.05, "the warm-up as a share of the run", least=0, most=1)
     lr_decay_iters: int = flag(None, "the step at which the decay ends (default: the last)", least=0)
     lr_decay_style: str = flag(
         "linear",

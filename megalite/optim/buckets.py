@@ -43,11 +43,7 @@ class Bucket:
         self.partial, self.chunk = first.partial, first.chunk
         self.primary = first.primary and (owners.size > 1 or grid.copies.rank == 0)
         self.parameters = [parameter for _, parameter in members]
-        starts, end = [], 0
-        for shard, parameter in members:
-            starts.append(_round_up(end, _grain(shard)))
-            end = starts[-1] + parameter.numel()
-        length = _round_up(end, owners.size * math.lcm(*(_grain(shard) for shard, _ in members))) // owners.size
+        starts, length = lay_out(members, owners.size)
         low, high = owners.rank * length, (owners.rank + 1) * length
 
         weights = torch.zeros(length * owners.size, device=grid.device)
@@ -114,8 +110,17 @@ class Bucket:
             all_gather(self.weights, self.own_weights, group=self.owners.group)
 
 
-def make_buckets(members: Sequence[Member], dtype: torch.dtype, owners: Axis) -> list[Bucket]:
-    """In the order in which backward fills them.
+def lay_out(members: Sequence[Member], owners: int) -> tuple[list[int], int]:
+    """Where each parameter starts in a bucket's buffer, and the length of an owner's segment."""
+    starts, end = [], 0
+    for shard, parameter in members:
+        starts.append(_round_up(end, _grain(shard)))
+        end = starts[-1] + parameter.numel()
+    return starts, _round_up(end, owners * math.lcm(*(_grain(shard) for shard, _ in members))) // owners
+
+
+def group_members(members: Sequence[Member]) -> list[list[Member]]:
+    """Each bucket's parameters, in the order in which backward fills them.
 
     A tied parameter is alone in its bucket, so that both stages lay it out alike. The others share one only if they are
     of one chunk, and the tensor ranks treat them alike.
@@ -132,7 +137,7 @@ def make_buckets(members: Sequence[Member], dtype: torch.dtype, owners: Axis) ->
     place = {shard.name: index for index, (shard, _) in enumerate(members)}
     groups.sort(key=lambda group: -place[group[-1][0].name])
     groups += [[member] for member in sorted(members, key=lambda member: member[0].name) if member[0].tied]
-    return [Bucket(group, dtype, owners) for group in groups]
+    return groups
 
 
 def _grain(shard: Shard) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 from megalite.config import Config
 from megalite.mpu.grid import Axis, get_grid
 from megalite.mpu.shards import Held, model_shards
-from megalite.optim.buckets import make_buckets
+from megalite.optim.buckets import Bucket, group_members
 from megalite.optim.gradients import Gradients
 from megalite.optim.loss_scale import LossScale
 from megalite.optim.rules import LAMB, AdamW, ApexAdamW
@@ -24,7 +24,8 @@ class Optimizer:
         grid, members = get_grid(), model_shards(chunks)
         owners = grid.copies if config.use_distributed_optimizer else Axis()
         self.config = config
-        self.buckets = make_buckets([member for member in members if member[1].requires_grad], dtype, owners)
+        groups = group_members([member for member in members if member[1].requires_grad])
+        self.buckets = [Bucket(group, dtype, owners) for group in groups]
         fixed = [member for member in members if not member[1].requires_grad]  # frozen weights, and buffers
         # A frozen weight keeps its fp32 self on the host, so that a checkpoint does not get it rounded.
         exact = {

@@ -58,6 +58,11 @@ def join_job(config: Config) -> torch.dtype:
         from_apex("optimizers", "FusedAdam")
         if not on_gpu:
             raise UserError("--use-apex needs a GPU, and this run is on the CPU. Drop the flag.")
+    if (local := int(os.environ.get("LOCAL_WORLD_SIZE", config.world_size))) % config.tensor_model_parallel_size:
+        raise UserError(
+            f"--tensor-model-parallel-size {config.tensor_model_parallel_size} does not divide this node's {local} "
+            "processes, so a tensor group would span nodes. Use a size that does, and more pipeline stages."
+        )
     config.device = device.type
     config.distributed_backend = config.distributed_backend or ("nccl" if on_gpu else "gloo")
     config.num_workers = 2 * on_gpu if config.num_workers is None else config.num_workers

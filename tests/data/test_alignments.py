@@ -1,11 +1,20 @@
 """Alignment files as the field's programs write them."""
 
+import bz2
 import csv
+import gzip
 import hashlib
+import lzma
+import random
+import sys
+import textwrap
 
+import numpy as np
 import pytest
 
-from megalite.data.alignments import find_alignments
+from megalite.config.schema import InputConfig
+from megalite.data import inputs
+from megalite.data.alignments import find_alignments, thin
 from megalite.tokenizer import ProteinTokenizer
 
 
@@ -27,3 +36,86 @@ def test_real_files_give_their_known_rows(real_data):
 )
 def test_real_files_that_are_no_alignments_are_refused(real_data, megalite, name, cause):
     megalite("inspect", real_data / "protein/not_alignments" / name, fails=[name, cause])
+
+
+def random_rows(dice):
+    """Rows with lower-case insertions, and what they should read as."""
+    width = dice.randint(12, 90)
+    rows = [
+        "".join(dice.choices("ACDEFGHIKLMNPQRSTVWY" + "-" * 4 * bool(row), k=width))
+        for row in range(dice.randint(1, 6))
+    ]
+    inserts = {place: dice.randint(1, 3) for place in dice.sample(range(width), 3)}
+    cells = [
+        [
+            letter + "".join(dice.choices("aw." if row else ".", k=inserts.get(place, 0)))
+            for place, letter in enumerate(text)
+        ]
+        for row, text in enumerate(rows)
+    ]
+    return ["".join(row) for row in cells], rows
+
+
+def fasta(rows, dice):
+    wrap = dice.choice([7, 60, 999])
+    records = [
+        ">same name // x\n" + "\n".join(textwrap.wrap(row + "*" * (wrap == 60), wrap, break_on_hyphens=False))
+        for row in rows
+    ]
+    return "#12\t1\n>ss_pred\nCCHH\n" * (wrap == 7) + "\n".join(records) + "\n"
+
+
+def blocks(rows, head, between, tail):
+    parts = [
+        "".join(f"seq/{i}   {row[at : at + 25]}\n" for i, row in enumerate(rows)) + between
+        for at in range(0, len(rows[0]), 25)
+    ]
+    return head + "\n".join(parts) + tail
+
+
+WRITERS = {
+    "a2m": lambda rows, dice: fasta(rows, dice) + "\0",
+    "a3m": lambda rows, dice: fasta([row.replace(".", "") for row in rows], dice) + "\0",
+    "sto": lambda rows, _: blocks(rows, "# STOCKHOLM 1.0\n#=GF DR http://x\n\n", "#=GC RF xx\n", "//\n"),
+    "aln": lambda rows, _: blocks(
+        [row.upper().replace(".", "-") for row in rows], "CLUSTAL W\n\n", "        *:.\n", "//\n"
+    ),
+    "txt": lambda rows, _: "\n".join(row.upper().replace(".", "-") for row in rows) + "\n//",
+}
+PACKERS = [bytes, gzip.compress, bz2.compress, lzma.compress, lambda data: zstd().compress(data)]
+
+
+def zstd():
+    return pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_random_alignments_come_back_from_each_format_encoding_and_compression(form, tmp_path):
+    dice = random.Random(0)
+    for _ in range(40):
+        written, expected = zip(*(random_rows(dice) for _ in range(dice.randint(1, 3))), strict=True)
+        text = "\n".join(WRITERS[form](rows, dice) for rows in written).replace("\n", dice.choice(["\n", "\r\n", "\r"]))
+        (tmp_path / "file").write_bytes(
+            dice.choice(PACKERS)(text.encode(dice.choice(["utf-8", "utf-8-sig", "utf-16"])))
+        )
+        assert read(tmp_path / "file") == list(expected)
+
+
+def test_thinning_follows_its_rule():
+    dice = np.random.default_rng(0)
+    rows = dice.choice([5, 6, 30], (60, 12)).astype(np.uint8)
+    rows[0], kept = 5, [0]
+    for index, row in list(enumerate(rows))[1:]:
+        residues = row != 30
+        if residues.mean() >= 0.6 and all((rows[other] == row)[residues].mean() <= 0.7 for other in kept):
+            kept.append(index)
+    assert (
+        len(kept) > 5
+        and thin(rows, InputConfig(min_coverage=0.6, max_identity=0.7, max_rows=5)).tolist() == rows[kept[:5]].tolist()
+    )
+
+
+def test_input_that_expands_without_end_is_refused(megalite, monkeypatch, tmp_path):
+    monkeypatch.setattr(inputs, "FREE_BYTES", 1 << 20)
+    (tmp_path / "bomb.a3m.xz").write_bytes(lzma.compress(b">a\n" + b"AAAA\n" * 4_000_000))
+    megalite("inspect", tmp_path / "bomb.a3m.xz", fails=["expands over"])

@@ -60,3 +60,33 @@ def state_bytes():
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_the_sharded_optimizer_holds_its_share_of_twelve_bytes_a_parameter(ranks):
     assert max(on_ranks(state_bytes, data=ranks)) == pytest.approx(12 / ranks, rel=0.01)
+
+
+def test_lamb_is_the_paper_s_formula():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 7), nn.LayerNorm(7))  # the norm's shift starts at 0
+    config = Config(
+        optimizer="lamb", lr=0.1, lr_decay_style="constant", lr_warmup_iters=0, weight_decay=0.2, clip_grad=0
+    )
+    optimizer = Optimizer([model], config, torch.float32)
+    states = [[p.detach().double(), 0, 0] for p in model.parameters()]
+    for step in range(1, 6):
+        grads = [torch.randn_like(p) for p in model.parameters()]
+        optimizer.gradients.backward(
+            sum((p * g).sum() for p, g in zip(model.parameters(), grads, strict=True)), None, True
+        )
+        optimizer.step(math.sqrt(optimizer.gradients.reduce()))
+        for state, grad, parameter in zip(states, grads, model.parameters(), strict=True):
+            w, m, v = state[0], 0.9 * state[1] + 0.1 * grad, 0.999 * state[2] + 0.001 * grad**2
+            update = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-8) + 0.2 * (w.ndim > 1) * w
+            state[:] = w - 0.1 * (w.norm() / update.norm() if w.any() else 1) * update, m, v
+            torch.testing.assert_close(parameter.data, state[0].float())
+
+
+def test_the_rate_keeps_the_world_size_of_the_first_start():
+    first, resumed = (
+        Config(lr=1.0, lr_warmup_iters=0, scale_lr_by_world_size=True, world_size=size) for size in (4, 1)
+    )
+    optimizer = Optimizer([nn.Linear(1, 1)], resumed, torch.float32)
+    optimizer.load_state(Optimizer([nn.Linear(1, 1)], first, torch.float32).state())
+    assert optimizer.lr == 4

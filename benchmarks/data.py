@@ -1,0 +1,104 @@
+"""The data path's speed, on one core: `python -m benchmarks.data FOLDER_OF_A3M_FILES`."""
+
+import gzip
+import os
+import string
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.msa import alignments
+from megalite.cli import main as megalite
+from megalite.config import Config
+from megalite.data.aft_dataset import Windows
+from megalite.data.indexed import open_corpus
+from megalite.data.samples import Order
+from megalite.tokenizer.lists import NullTokenizer
+
+
+def seconds(function: Callable[[], object], repeats: int = 3) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def beside_biopython(folder: Path, scratch: Path) -> str:
+    from Bio import SeqIO
+
+    insertions = str.maketrans("", "", string.ascii_lowercase + ".")
+
+    def biopython() -> None:
+        for path in folder.iterdir():
+            [str(record.seq).translate(insertions) for record in SeqIO.parse(path, "fasta")]
+
+    flags = ["preprocess", "--input", str(folder), "--output-prefix", str(scratch / "set"), "--workers", "1"]
+    size, ours, theirs = (
+        sum(path.stat().st_size for path in folder.iterdir()),
+        seconds(lambda: megalite(flags)),
+        seconds(biopython),
+    )
+    return f"A3M: {size / ours / 1e6:,.0f} MB/s to a dataset on disk; Biopython {size / theirs / 1e6:,.0f} MB/s; {theirs / ours:.1f} times"
+
+
+def scaling(folder: Path, scratch: Path) -> str:
+    results = []
+    for copies in (4, 40):
+        (corpus := scratch / f"corpus{copies}").mkdir()
+        for number in range(copies):
+            (corpus / str(number)).symlink_to(folder)
+        program = "import sys, time, megalite.cli.preprocess; start = time.time(); megalite.cli.main(sys.argv[1:])\n"
+        program += "print(time.time() - start, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        flags = ["preprocess", "--input", str(corpus), "--output-prefix", str(scratch / "set"), "--workers", "1"]
+        took, peak = map(float, subprocess.check_output([sys.executable, "-c", program, *flags]).split()[-2:])
+        results.append(f"{copies} copies in {took:.2f} s and {peak / 1024:.0f} MiB")
+    return "; ".join(results)
+
+
+def huge(scratch: Path) -> str:
+    """Five thousand million tokens in a sparse file, of which the last 100 count up."""
+    items, length, prefix = 5000, 10**6, scratch / "huge"
+    with prefix.with_suffix(".bin").open("wb") as file:
+        file.seek(items * length - 100)
+        file.write(bytes(range(100)))
+    parts = np.full(items, length, "<i4"), np.arange(items) * length, np.arange(items + 1)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 1, items, items + 1)
+    prefix.with_suffix(".idx").write_bytes(header + b"".join(part.tobytes() for part in parts))
+    config, started = (
+        Config(seq_length=50, tokenizer=NullTokenizer({"type": "NullTokenizer", "size": 100})),
+        time.perf_counter(),
+    )
+    samples = Windows(open_corpus(str(prefix)), range(items), Order(0, False), config)
+    took = time.perf_counter() - started
+    assert samples.run(samples.num_items - 1)[0].tolist() == list(range(50, 100))
+    return f"{items * length:,} tokens open in {took * 1000:.0f} ms, and the last sample is right"
+
+
+def sample_builder() -> str:
+    samples = alignments(Config(max_tokens=16384, max_length=256, msa_shuffle=True))
+    took = seconds(lambda: [samples.pack([samples[index]]) for index in range(200)])
+    return f"the sample builder: {200 * 16384 / took / 1e6:.0f}M MSA tokens a second, masked and packed"
+
+
+def main() -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name, "plain")).mkdir()
+        for number, path in enumerate(sorted(Path(sys.argv[1]).rglob("*.a3m*"))):
+            text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            (folder / f"{number}.a3m").write_bytes(text)
+        lines = beside_biopython(folder, Path(name)), scaling(folder, Path(name)), huge(Path(name)), sample_builder()
+    print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Memory a rank under context parallelism, and one rank of a large job: `python -m benchmarks.memory`."""
+
+import os
+import resource
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import msa, text
+from benchmarks.harness import our_steps, settle
+from megalite.config import Config
+from megalite.messages import print_rank_0
+from megalite.mpu.grid import get_grid
+
+_DATA = {"pretrain_msa": msa.alignments, "pretrain_bert": text.sequences, "pretrain_aft": text.windows}
+_DEEP = "--max-length 256 --num-layers 4 --hidden-size 64 --device cpu"
+
+
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made inside held at once, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: dict[int, int] = {}
+        self.held = self.peak = 0
+
+    def reset(self) -> None:
+        self.peak = self.held
+
+    def _free(self, key: int) -> None:
+        self.held -= self.sizes.pop(key)
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **options or {})
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if id(storage) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage))
+        self.peak = max(self.peak, self.held)
+        return result
+
+
+def step_of(script: str, flags: list[str]) -> tuple[Config, Callable[[], object]]:
+    """A job's settings, and a function that takes its next step on samples that are as large as they allow."""
+    config, dtype = settle(script, flags)
+    config.vocab_size = 1000
+    return config, our_steps(script, config, _DATA[script](config), dtype).__next__
+
+
+def one_step(flags: list[str]) -> None:
+    with PeakMemory() as memory:
+        config, step = step_of("pretrain_msa", flags)
+        memory.reset()
+        before, started = memory.held, time.perf_counter()
+        step()
+    peak = max(get_grid().world.gather_objects(memory.peak - before)) / 2**20
+    shape = f"{config.max_tokens // config.max_length:,} x {config.max_length}"
+    seconds = time.perf_counter() - started
+    print_rank_0(
+        f"{shape}, context {config.context_parallel_size}: {peak:,.0f} MiB of activations a rank, {seconds:.0f} s"
+    )
+
+
+def one_rank_of_512() -> None:
+    """PyTorch's fake process group moves no data, so the numbers mean nothing: the shapes and the memory are real."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    os.environ["WORLD_SIZE"] = "512"
+    dist.init_process_group("fake", rank=0, world_size=512, store=FakeStore())
+    flags = "--preset 1b --max-tokens 1024 --max-length 64 --tensor-model-parallel-size 8 --context-parallel-size 2"
+    started = time.perf_counter()
+    config, step = step_of(
+        "pretrain_msa", f"{flags} --sequence-parallel --use-distributed-optimizer --device cpu".split()
+    )
+    step()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(
+        f"1b, one rank of {config.layout}: built and stepped in {time.perf_counter() - started:.0f} s, in {peak:.1f} GiB"
+    )
+
+
+def main() -> None:
+    for rows, ranks in ((128, 1), (128, 2), (128, 4), (1024, 4)):
+        flags = f"{_DEEP} --max-tokens {256 * rows} --context-parallel-size {ranks}"
+        launch = f"-m torch.distributed.run --standalone --nproc_per_node={ranks} -m benchmarks.memory {flags}"
+        subprocess.run([sys.executable, *launch.split()], check=True)
+    one_rank_of_512()
+
+
+if __name__ == "__main__":
+    one_step(sys.argv[1:]) if "RANK" in os.environ else main()
