@@ -46,7 +46,7 @@ def beside_biopython(folder: Path, scratch: Path) -> str:
         seconds(lambda: megalite(flags)),
         seconds(biopython),
     )
-    return f"A3M: {size / ours / 1e6:,.0f} MB/s to a dataset on disk; Biopython {size / theirs / 1e6:,.0f} MB/s; {theirs / ours:.1f} times"
+    return f"A3M: {size / ours / 1e6:,.0f} MB/s, {theirs / ours:.1f} times Biopython's {size / theirs / 1e6:,.0f} MB/s"
 
 
 def scaling(folder: Path, scratch: Path) -> str:

@@ -83,9 +83,7 @@ def one_rank_of_512() -> None:
     )
     step()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(
-        f"1b, one rank of {config.layout}: built and stepped in {time.perf_counter() - started:.0f} s, in {peak:.1f} GiB"
-    )
+    print(f"1b, a rank of {config.layout}: a first step after {time.perf_counter() - started:.0f} s, in {peak:.1f} GiB")
 
 
 def main() -> None:

@@ -98,7 +98,8 @@ def small_bert(texts):
 
 @pytest.fixture(scope="session")
 def small_aft(texts):
-    return f"{_SMALL} --data-path {texts}/pairs.jsonl --split 50,7,4 --tokenizer-type Character --seq-length 160 --aft-window 5"
+    flags = "--split 50,7,4 --tokenizer-type Character --seq-length 160 --aft-window 5"
+    return f"{_SMALL} --data-path {texts}/pairs.jsonl {flags}"
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from megalite.checkpoint.tensors import TensorReader
 from megalite.mpu.grid import Axis
 
 ROOT = Path(__file__).parent.parent
+ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}  # for shells
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo", "megalite.training.reports", "tests.jobs"])
 

@@ -93,4 +93,5 @@ def write_import(
         weight = torch.stack(heads, 1).view(shape) if heads else parts[0].clone(memory_format=torch.contiguous_format)
         held.append(Held(Shard(f"model.{name}", shape, (0,) * len(shape), shape), weight))
     state = {"iteration": 0, "criterion": None, "model": model.describe(), "optimizer": None}
+    state["recipe"] = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
     write_checkpoint(run, held, state | {"tokenizer": config.saved_tokenizer}, Axis())

@@ -19,6 +19,7 @@ from megalite.tokenizer.export import tokenizer_files
 from megalite.tokenizer.fast import describe_pretrained
 
 _LETTERS = ("query", "key", "value")
+_DROPOUTS = {"hidden_dropout": "hidden_dropout_prob", "attention_dropout": "attention_probs_dropout_prob"}
 _SIZES = {
     "num_layers": "num_hidden_layers",
     "ffn_hidden_size": "intermediate_size",
@@ -98,6 +99,7 @@ def import_hugging_face(source: str, run: Path) -> None:
             f"{source}: its tokenizer has {size} tokens, and its model {about['vocab_size']}. Check the files."
         )
     flags = {ours: about[theirs] for ours, theirs in _SIZES.items()}
+    flags |= {ours: about.get(theirs, 0.1) for ours, theirs in _DROPOUTS.items()}
     flags["seq_length"] = min(1024, about["max_position_embeddings"])
     if family == "bert":
         flags |= {
@@ -139,11 +141,7 @@ def export_hugging_face(checkpoint: Checkpoint, folder: Path) -> None:
     task = "SequenceClassification" if config.labels else "PreTraining" if "binary.weight" in weights else "MaskedLM"
     about: dict[str, Any] = {"model_type": family, "architectures": [f"{family.title()}For{task}"]}
     about |= {theirs: getattr(config, ours) for ours, theirs in _SIZES.items()} | {"pad_token_id": tokenizer.pad}
-    recipe = checkpoint.state.get("recipe", {"hidden_dropout": 0.1, "attention_dropout": 0.1})
-    about |= {
-        "hidden_dropout_prob": recipe["hidden_dropout"],
-        "attention_probs_dropout_prob": recipe["attention_dropout"],
-    }
+    about |= {theirs: checkpoint.state["recipe"][ours] for ours, theirs in _DROPOUTS.items()}
     if family == "bert":
         weights.setdefault("embedding.types.weight", torch.zeros(2, config.hidden_size))
         about |= {"hidden_act": "gelu", "type_vocab_size": len(weights["embedding.types.weight"])}

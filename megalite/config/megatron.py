@@ -33,7 +33,7 @@ _NEEDLESS = {
     "recomputation keeps each layer's input": "--checkpoint-num-layers --distribute-checkpointed-activations",
     "a run keeps no generator state": "--no-save-rng --no-load-rng",
     "the schedule follows the flags": "--override-lr-scheduler --override-opt_param-scheduler",
-    "there is one format, and one loader": "--ckpt-format --use-dist-ckpt --async-save --dataloader-type --dataset-impl",
+    "one format, and one loader": "--ckpt-format --use-dist-ckpt --async-save --dataloader-type --dataset-impl",
     "it is always so": "--log-throughput --exit-signal-handler",
 }
 _UNSUPPORTED = {

@@ -1,4 +1,4 @@
-"""Megatron's indexed dataset: `.bin` and `.idx`, with our `.json` and `.names` beside them (docs/formats.md)."""
+"""Megatron's indexed dataset: `.bin` and `.idx`, with our `.json` and `.names` beside them (docs/api.md)."""
 
 import hashlib
 import json

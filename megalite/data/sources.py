@@ -126,6 +126,8 @@ def _choose_tokenizer(config: Config) -> Tokenizer:
     stored = (open_corpus(prefix).description.get("tokenizer") for prefix in map(find_prefix, paths) if prefix)
     if description := next(filter(None, stored), config.saved_tokenizer):
         own = restore_tokenizer(description)
+        if config.saved_tokenizer and config.saved_tokenizer != description:
+            restore_tokenizer(config.saved_tokenizer).check_same(own, "the checkpoint", paths[0])
         if named := sorted(config.given & {field.name for field in dataclasses.fields(TokenizerConfig)}):
             notice(f"the data or the checkpoint bring their tokenizer, {own}: {flag_name(named[0])} is not read.")
         return own

@@ -13,6 +13,7 @@ from megalite.checkpoint.saver import Saver
 from megalite.checkpoint.tensors import TensorReader
 from megalite.data.loader import Batch, batch_ranges, num_items
 from megalite.data.samples import Samples
+from megalite.files import write_text
 from megalite.messages import UserError, notice, print_rank_0
 from megalite.mpu.grid import get_grid
 from megalite.training.failures import Watch
@@ -72,6 +73,7 @@ class Loop:
         if config.iteration >= config.train_iters:
             notice(f"the run is at iteration {config.iteration} of {config.train_iters}: nothing is left to train.")
             return
+        self._mark_finished(False)
         self._validate_if_due()  # a stop may have come in its way
         epoch = num_items(self.train_data) if config.epochs else None
         ranges = batch_ranges(self.progress.samples, config.global_batch_size, epoch)
@@ -91,6 +93,12 @@ class Loop:
                 self.stopping |= bool(config.exit_interval and config.iteration % config.exit_interval == 0)
                 if self._is_due(config.save_interval) or worth_keeping:
                     self._save()
+
+    def _mark_finished(self, finished: bool) -> None:
+        """For a scheduler's script, which must not requeue a run that is complete."""
+        if self.saver and get_grid().world.rank == 0:
+            mark = self.saver.run / "finished.txt"
+            write_text(mark, f"{self.config.iteration}\n") if finished else mark.unlink(missing_ok=True)
 
     def _is_due(self, interval: int) -> bool:
         """At each multiple of `interval`, and under --epochs at the end of each."""
@@ -179,6 +187,7 @@ class Loop:
             self.monitor.scores("valid", valid)
         if not self.stopping:
             self.hooks.at_end(best)
+            self._mark_finished(True)
         if self.stopping:
             reason = next(filter(None, get_grid().world.gather_objects(self.stop.reason)), "--exit-interval")
             hint = " The same command resumes the run." if self.saver else ""

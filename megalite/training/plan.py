@@ -142,7 +142,7 @@ class _Rank:
         blocks, mlp = 3 if config.model_type == "msa" else 2, config.ffn_hidden_size / self.tensor
         mask = 0 if not config.hidden_dropout else 1 / self.item if config.compile else 1
         # Each block keeps its norm's input and output, and a mask. Each attention keeps Q, K, V and its output.
-        mixing = {"msa": 8 + (self.context > 1), "bert": 4, "aft": 7 if config.device != "cpu" else 12}[
+        mixing = {"msa": 8 + (self.context > 1), "bert": 4, "aft": 7 if config.device != "cpu" else 15 + 130 / hidden}[
             config.model_type or ""
         ]
         layer = tokens * (blocks * hidden * ((1 + mask) / shares + 1) + mixing * hidden / self.tensor + 2 * mlp)

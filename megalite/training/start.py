@@ -25,7 +25,6 @@ from megalite.data.loader import num_items
 from megalite.data.samples import Samples
 from megalite.messages import UserError, notice, print_rank_0
 from megalite.mpu.grid import get_grid
-from megalite.tokenizer import restore_tokenizer
 from megalite.training.trainer import Trainer
 
 # Flags that a resumed run may change, but which then make it another run.
@@ -80,7 +79,7 @@ def choose_checkpoint(config: Config, cleanup: ExitStack) -> Checkpoint | None:
         resumed = (
             {"global_batch_size": state["recipe"]["global_batch_size"]} if config.trains and not config.finetune else {}
         )
-        task = state["model"]["task"] if not config.finetune else {}
+        task = state["model"]["task"] if not config.finetune else {"hidden_dropout": state["recipe"]["hidden_dropout"]}
         config.adopt(state["model"]["flags"] | task | resumed)
     return checkpoint
 
@@ -128,8 +127,6 @@ def restore(checkpoint: Checkpoint | None, config: Config, trainer: Trainer, tra
         return Progress()
     state, optimizer = checkpoint.state, trainer.optimizer
     _check_kind(checkpoint, trainer.stage.kind if trainer.stage else None, config.finetune)
-    if config.tokenizer and state["tokenizer"] and config.tokenizer.describe() != state["tokenizer"]:
-        restore_tokenizer(state["tokenizer"]).check_same(config.tokenizer, str(checkpoint.path), "the data")
     trains = config.trains
     reader, held = TensorReader(checkpoint.path), list(optimizer.tensors(weights_only=config.finetune or not trains))
     if config.finetune and trainer.stage:

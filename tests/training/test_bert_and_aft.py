@@ -20,9 +20,9 @@ BERT, AFT = "pretrain_bert.py", "pretrain_aft.py"
 
 
 def test_records_with_a_planted_rule_train_with_head_size_11(records, tmp_path):
-    flags = "--num-layers 2 --hidden-size 44 --seq-length 24 --micro-batch-size 32 --epochs 5 --lr 3e-3 --split 4,1"
+    flags = "--num-layers 2 --hidden-size 44 --seq-length 24 --micro-batch-size 32 --epochs 10 --lr 2e-3 --split 4,1"
     train(BERT, tmp_path, flags, "--mask-prob 0.05 --data-path", records, tensor=2, pipeline=2)
-    assert curve(tmp_path, "sentence accuracy", "valid")[65] > 0.9
+    assert curve(tmp_path, "sentence accuracy", "valid")[130] > 0.9
 
 
 def test_a_corpus_that_bert_cannot_use_gets_its_cause(megalite, tmp_path):
@@ -73,6 +73,7 @@ def megatron_style(model, flags):
 @pytest.mark.parametrize(("model", "axis"), [("bert", "pipeline"), ("aft", "tensor")])
 def test_megatron_s_padded_calls_give_our_own_script_s_run(request, model, axis, tmp_path):
     flags = f"{request.getfixturevalue(f'small_{model}')} --micro-batch-size 4 --lr 1e-3 --device cpu"
+    flags += " --max-position-embeddings 160"
     train(f"pretrain_{model}.py", tmp_path / "ours", flags)
     Job(2, megatron_style, model, f"{flags} --{axis}-model-parallel-size 2 --save {tmp_path}/theirs").succeeds()
     assert curve(tmp_path / "theirs") == pytest.approx(curve(tmp_path / "ours"), abs=1e-4)

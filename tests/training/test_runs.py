@@ -1,6 +1,7 @@
 """Starting, refusing, evaluating and recording a run."""
 
 import csv
+import importlib.util
 import json
 import shutil
 
@@ -115,3 +116,28 @@ def test_a_small_model_beats_the_column_profile_on_real_families(real_data, tmp_
     paths = "--train-data-path", families / "train", "--valid-data-path", families / "valid"
     train(MSA, tmp_path, flags, "--train-iters 1000", *paths)
     assert curve(tmp_path, split="valid")[1000] < 1.9
+
+
+def test_megatron_s_flags_are_renamed_noted_or_refused(capsys):
+    config = parse_args(["--DDP-impl", "local", "--batch-size=3", "--local-rank=0", "--checkpoint-activations", "--warmup", ".1"])
+    assert (config.micro_batch_size, config.recompute_activations, config.lr_warmup_iters) == (3, True, 20)
+    assert "--DDP-impl is not needed" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--rampup-batch-size is not supported"):
+        parse_args(["--rampup-batch-size", "1", "2", "3"])
+
+
+def test_a_script_s_help_has_only_its_own_flags(capsys):
+    with pytest.raises(SystemExit):
+        parse_args(["--help"], None, {"model_type": "aft"})
+    text = capsys.readouterr().out
+    assert "--aft-window" in text and not any(flag in text for flag in ("--max-aligns", "--mask-prob", "--pooling"))
+
+
+def test_an_interleaved_schedule_refuses_a_micro_batch_count_by_name(small_msa):
+    flags = "--num-layers-per-virtual-pipeline-stage 1 --global-batch-size 3"
+    start(MSA, small_msa, flags, pipeline=2).fails_with("micro-batches (3 for each replica)", "2 stages")
+
+
+@pytest.mark.skipif(importlib.util.find_spec("amp_C") is not None, reason="apex is installed")
+def test_without_apex_its_flag_says_how_to_get_it(small_msa):
+    start(MSA, small_msa, "--use-apex").fails_with("github.com/NVIDIA/apex", "another project")

@@ -1,15 +1,18 @@
 """Jobs under the real torchrun."""
 
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
+import pytest
 
-from tests.jobs import ROOT, curve
+from tests.jobs import ENVIRONMENT, ROOT, curve, train
 
 
 def test_a_run_that_is_killed_again_and_again_is_the_unbroken_run():
@@ -17,18 +20,88 @@ def test_a_run_that_is_killed_again_and_again_is_the_unbroken_run():
     assert "bit for bit" in subprocess.check_output(command, text=True)
 
 
-def test_sigusr1_to_torchrun_makes_the_ranks_save_and_exit(small_msa, tmp_path):
-    flags = f"--standalone --nproc_per_node=2 pretrain_msa.py {small_msa} --device cpu --train-iters 100000"
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    with (log := tmp_path / "log").open("w") as file:
-        command = ["examples/launch.sh", *flags.split(), "--save", str(tmp_path)]
-        torchrun = psutil.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
-    while "iteration 3/" not in log.read_text():
-        assert torchrun.poll() is None, log.read_text()
+def launch(command, log, **environment):
+    with log.open("a") as file:
+        return psutil.Popen(
+            list(map(str, command)), cwd=ROOT, env=os.environ | ENVIRONMENT | environment, stdout=file, stderr=file
+        )
+
+
+def wait_for(text, log, process):
+    while text not in log.read_text():
+        assert process.poll() is None, log.read_text()
         time.sleep(0.05)
-    workers = torchrun.children()
-    torchrun.send_signal(signal.SIGUSR1)
-    torchrun.wait(60)
-    assert f"stopped at iteration {max(curve(tmp_path))} by SIGUSR1" in log.read_text()
-    assert int((tmp_path / "latest_checkpointed_iteration.txt").read_text()) == max(curve(tmp_path))
-    assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+
+
+def kill_all(process):
+    for one in [process, *process.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            one.kill()
+    process.wait()
+
+
+@pytest.fixture
+def small(small_msa):
+    """The examples' own flags give way to these."""
+    return f"{small_msa} --num-attention-heads 4 --lr 3e-3 --device cpu".split()
+
+
+def test_the_slurm_script_is_signalled_requeued_and_resumed_and_then_left_alone(small, alignments, tmp_path):
+    stand_ins = {"srun": 'exec "$@"', "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" >> {tmp_path}/asked'}
+    for name, text in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n"), (tmp_path / name).chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        slurm = {"PORT": str(free.getsockname()[1]), "PATH": f"{tmp_path}:{ENVIRONMENT['PATH']}", "GPUS": "2"}
+    slurm |= {"SLURM_JOB_NUM_NODES": "1", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "node1", "SLURM_JOB_ID": "77"}
+    run, log = tmp_path / "run", tmp_path / "log"
+    command = ["examples/slurm.sh", alignments, run, *small, "--train-iters", 60]
+    wait_for("iteration 3/", log, job := launch(command, log, **slurm))
+    processes = job.children(recursive=True)
+    job.send_signal(signal.SIGUSR1)
+    assert job.wait(60) == 0 and (tmp_path / "asked").read_text() == "requeue 77\n"
+    assert f"stopped at iteration {(stop := max(curve(run)))} by SIGUSR1" in log.read_text()
+    assert len(processes) == 3 and not any(process.is_running() for process in processes)
+    assert launch(command, log, **slurm).wait(120) == 0 and f"at iteration {stop}\n" in log.read_text()
+    assert list(curve(run)) == list(range(1, 61)) and (tmp_path / "asked").read_text() == "requeue 77\n"
+
+
+# Two network namespaces, joined by a virtual cable. Each node's shell writes its process id, and waits for the cable.
+TWO_NODES = """
+node() { echo $BASHPID > $FOLDER/pid$1; until ip link set eth$1 up 2>/dev/null; do sleep 0.05; done
+  ip link set lo up; ip address add 10.0.0.$((1 + $1))/24 dev eth$1
+  RANK_OF_NODE=$1 GLOO_SOCKET_IFNAME=eth$1 exec examples/many_nodes.sh "${@:2}"; }
+export -f node
+unshare --net bash -c 'node 1 "$@"' - "$@" &
+until [ -s $FOLDER/pid1 ]; do sleep 0.05; done
+ip link add eth0 type veth peer name eth1 netns $(cat $FOLDER/pid1)
+node 0 "$@"
+"""
+
+
+def test_two_nodes_give_one_node_s_losses_and_one_goes_on_alone(small, alignments, tmp_path):
+    isolated = ["unshare", "--map-root-user", "--net"]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*isolated, "sh", "-c", "ip link add a type veth peer name b"]).returncode
+    ):
+        pytest.skip("this system cannot make network namespaces with a veth pair")
+    run, log, flags = tmp_path / "run", tmp_path / "log", [*small, "--train-iters", "60", "--save-interval", "5"]
+    nodes = {"NODES": "2", "GPUS": "2", "FIRST_NODE": "10.0.0.1", "MAX_RESTARTS": "0", "FOLDER": str(tmp_path)}
+    job = launch(
+        [*isolated, "bash", "-c", TWO_NODES, "-", alignments, run, *flags, "--tensor-model-parallel-size", 2],
+        log,
+        **nodes,
+    )
+    try:
+        wait_for("iteration 17/", log, job)
+        second = psutil.Process(int((tmp_path / "pid1").read_text()))
+        for process in [second, *second.children(recursive=True)]:
+            process.kill()
+        assert job.wait(90) != 0 and "rank 2, 3: no answer" in log.read_text()
+    finally:
+        if job.poll() is None:
+            kill_all(job)
+    alone = launch(["examples/one_node.sh", alignments, run, *flags], log, GPUS="2")
+    assert alone.wait(120) == 0 and "resumed from" in log.read_text()
+    train("pretrain_msa.py", tmp_path / "one", " ".join(flags))
+    assert curve(run) == pytest.approx(curve(tmp_path / "one"), abs=1e-4)
