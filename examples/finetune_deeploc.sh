@@ -8,5 +8,5 @@ set -euo pipefail
 data=${1:?usage: finetune_deeploc.sh DATA_FOLDER RUN_FOLDER} run=${2:?usage: finetune_deeploc.sh DATA_FOLDER RUN_FOLDER}
 exec python -m finetune_classifier --pretrained facebook/esm2_t6_8M_UR50D --save "$run" \
   --train-data-path "$data"/train.csv* --test-data-path "$data"/test.csv* --label-column location \
-  --seq-length 256 --keep-ends --pooling mean --frozen-layers 3 --optimizer lamb --lr 5e-3 --init-method-std 0.1 \
+  --seq-length 256 --keep-ends --pooling mean --frozen-layers 3 --optimizer lamb --lr 1e-3 --init-method-std 0.2 \
   --global-batch-size 16 --micro-batch-size 8 --epochs 4 --select-by accuracy --keep-checkpoints 1 "${@:3}"

@@ -79,7 +79,7 @@ def records(tmp_path_factory):
     """Records of visits, with a planted rule: the label says whether E11.9 is among the codes."""
     path, dice = tmp_path_factory.mktemp("records") / "records.jsonl", random.Random(0)
     with path.open("w") as file:
-        for _ in range(500):
+        for _ in range(1600):
             visits = [
                 [f"I{dice.randrange(20)}.{dice.randrange(2)}" for _ in range(dice.randint(1, 3))]
                 for _ in range(dice.randint(1, 4))

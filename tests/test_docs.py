@@ -44,7 +44,7 @@ def user_files(alignments, texts, records, tmp_path_factory):
         "mutants.csv": f"mutant,DMS_score\n{query[0]}1W,0.1\n{query[1]}2W,0.3\n",
         "books/one.txt": (texts / "documents.txt").read_text(),
         **{
-            name: "\n".join(one[i] for one in generated_text()[:40])
+            name: "\n".join(one[i][:12] for one in generated_text()[:40])
             for i, name in enumerate(["prompts.txt", "replies.txt"])
         },
         "proteins.fasta": "".join(f">p{i}\n{one}\n" for i, one in enumerate(proteins)),

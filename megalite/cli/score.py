@@ -1,7 +1,6 @@
 """Score variants by masked marginals: a table's mutants, or every single mutant. A heat map goes beside the table."""
 
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,10 @@ import numpy as np
 from megalite.cli.models import add_model_arguments, load, options, with_progress
 from megalite.config.flags import Parser, add_flags
 from megalite.data.inputs import find_input
-from megalite.data.tables import Table, key
+from megalite.data.tables import Table, as_number, key
 from megalite.files import atomic_file, csv_text, write_text
 from megalite.inference.msa import Limits, mutant_score, read_alignment
-from megalite.inference.mutants import Mismatch, Mutant, likely_offset, parse_mutant, spearman
+from megalite.inference.mutants import Change, Mismatch, Mutant, likely_offset, parse_mutant, spearman
 from megalite.inference.pictures import draw_variants
 from megalite.messages import UserError, count, notice
 
@@ -42,9 +41,9 @@ def run(args: Namespace) -> None:
     positions = with_progress(sorted({change.place for one in mutants for change in one}), "masking")
     logs = load(args, "msa").masked_marginals(alignment, positions, args.ensemble, **options(args, Limits))
     scores, grid = np.array([mutant_score(one, logs) for one in mutants]), np.full((20, len(alignment.query)), np.nan)
-    for change in {change for one in mutants for change in one if change.new in _LETTERS}:
-        grid[_LETTERS.index(change.new), change.place] = mutant_score([change], logs)
-    if not np.isnan(grid).all():
+    for place in logs:  # one pass gives all of a position's substitutions
+        grid[:, place] = [mutant_score([Change(alignment.query[place], place, new)], logs) for new in _LETTERS]
+    if logs:
         with atomic_file(args.output.with_suffix(".png")) as file:
             file.write(draw_variants(alignment.name, grid, _LETTERS, alignment.query, 1 + args.offset))
     if "score" in map(key, header):
@@ -94,10 +93,7 @@ def _measurements(header: list[str], rows: list[list[str]], named: str | None) -
         raise UserError(f"--measured {named} is no column of the table, which has {', '.join(header)}.")
     if column is None:
         return None
-    values = np.full(len(rows), np.nan)
-    for place, row in enumerate(rows):
-        with suppress(ValueError):
-            values[place] = float(row[column].replace("\u2212", "-").replace(",", "" if "." in row[column] else "."))
+    values = np.array([as_number(row[column]) for row in rows])
     if missing := int(np.isnan(values).sum()):
         notice(f"{count(missing, 'mutant')} with no number in {header[column]}: left out of the correlation.")
     return header[column], values

@@ -184,6 +184,9 @@ def _check_labels(labels: list[str], examples: Sequence[Encoded]) -> None:
             f"{where} has {count(len(labels), 'different label')} in {count(len(examples), 'example')}, which is no "
             "classification. Check --label-column."
         )
+    sizes = Counter(one.label for one in examples)
+    for one in [one for one in examples if sizes[one.label] == 1][:5]:
+        notice(f"{one.place} is the only example with the label {one.label!r}.")
     for label, times in Counter(label.casefold() for label in labels).items():
         if times > 1:
             notice(f"{where}: {times} labels differ from {label!r} only in case, and count as different classes.")

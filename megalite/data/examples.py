@@ -1,6 +1,7 @@
 """Sequences, texts and records with or without a label, from tables, JSON Lines, FASTA and plain lines."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def _from_fasta(record: Record, config: Config, labelled: bool) -> Example:
     if labelled and not label and not config.label_column and "|" in name:
         name, _, label = name.rpartition("|")
     record.name = name
-    return Example(record, label and label.strip())
+    return Example(record, _label(label))
 
 
 def _find_unknown_header(table: Table) -> None:
@@ -117,7 +118,11 @@ def _from_rows(rows: Iterator[Row | UserError], config: Config, labelled: bool, 
 
 
 def _label(value: Any) -> str | None:
-    return None if value is None or isinstance(value, list | dict) else (as_text(str(value)) or "").strip()
+    """A label is the same whether an accent is composed or not, and whether a spreadsheet made 1 into 1.0."""
+    if value is None or isinstance(value, list | dict):
+        return None
+    label = " ".join(unicodedata.normalize("NFC", as_text(str(value)) or "").split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
 
 
 def _columns(
@@ -142,7 +147,7 @@ def _columns(
 
     text, name = find(config.text_column, _TEXTS, "--text-column"), find(None, _IDS, "")
     label = find(config.label_column, _LABELS, "--label-column") if labelled else None
-    if text is None and (free := [one for one in columns if one not in (label, name)]):
+    if text is None and (free := [one for one in columns if one not in (label, name, *_LABELS)]):
         values = {one: [str(row.fields.get(one)) for row in rows] for one in free}
         text = max(free, key=lambda one: sum(map(len, set(values[one]))))  # the column that says the most
         if len(columns) > 1:

@@ -15,7 +15,7 @@ from megalite.data.alignments import looks_like_alignment
 from megalite.data.indexed import find_prefix, open_corpus
 from megalite.data.inputs import Input, find_input, unpack
 from megalite.data.readers import Record
-from megalite.data.tables import Row, is_json, read_rows
+from megalite.data.tables import Row, Table, is_json, key, read_rows
 from megalite.data.text import head_text, is_binary
 from megalite.files import read_json
 from megalite.messages import UserError, notice
@@ -43,14 +43,21 @@ def content_of(source: Input, config: InputConfig) -> str | None:
         return "cornell"
     if not (is_json(source) or readers.is_table(source)):
         return "text" if source.ending in _TEXT_ENDINGS or not source.in_folder or config.include else None
-    rows = islice(read_rows(source, config.encoding, ["prompt", "text", *(config.json_keys or [])]), 20)
-    fields = next((row.fields for row in rows if isinstance(row, Row)), {})
+    if is_json(source):
+        rows = islice(read_rows(source, config.encoding, ()), 20)
+        fields = next((set(row.fields) for row in rows if isinstance(row, Row)), set())
+    else:
+        fields = set(map(key, Table(source, config.encoding, ["prompt", "reply", "text"]).header or []))
     if config.json_keys:
         return "text"
-    if "visits" in fields or ("input_ids" in fields and fields.keys() & {"segment_ids", "label"}):
+    if "visits" in fields or ("input_ids" in fields and fields & {"segment_ids", "label"}):
         return "records"
     return (
-        "pairs" if "prompt" in fields else "text" if fields.keys() & {"text", "input_ids"} or is_json(source) else None
+        "pairs"
+        if "prompt" in fields or ("reply" in fields and "text" not in fields)
+        else "text"
+        if fields & {"text", "input_ids"} or is_json(source)
+        else None
     )
 
 

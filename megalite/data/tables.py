@@ -2,7 +2,9 @@
 
 import csv
 import json
+import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -29,6 +31,16 @@ class Row:
 def key(name: str) -> str:
     """Names of columns match whatever their case, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def as_number(cell: str) -> float:
+    """NaN if it is none. Of points and commas, the last is the decimal mark, and the others group thousands."""
+    text = "".join(unicodedata.normalize("NFKC", cell).replace("\u2212", "-").split())
+    text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)  # an accountant's negatives
+    try:
+        return float(re.sub(r"[.,'](?=.*[.,])", "", text).replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def is_json(source: Input) -> bool:

@@ -48,7 +48,7 @@ def head_text(source: Input) -> str:
 
 def is_binary(source: Input) -> bool:
     text = head_text(source)
-    return text.startswith(("PK\3\4", "%PDF", "PAR1")) or len(re.findall("[\0-\7\16-\31]", text)) > len(text) // 100
+    return text.startswith(("PK\3\4", "%PDF", "PAR1")) or len(re.findall("[\0-\7\16-\31]", text)) > 2 + len(text) // 100
 
 
 def _guess_encoding(source: Input) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megalite.inference.msa import corrected
 from megalite.messages import UserError
-from megalite.tokenizer.protein import AMINO_ACIDS, TOKENS
+from megalite.tokenizer.protein import AMINO_ACIDS
 
 RANGES = {"short": (6, 12), "medium": (12, 24), "long": (24, 1 << 30)}  # of the distance in the sequence
 TOPS = {"L": 1, "L/2": 2, "L/5": 5}
@@ -32,15 +32,19 @@ def precision(scores: np.ndarray, truth: np.ndarray, reach: str = "long", diviso
 
 
 def mutual_information(rows: np.ndarray) -> np.ndarray:
-    """Between columns, over 20 amino acids and all else, less the average product."""
-    states = np.full(len(TOKENS), 20)
-    states[AMINO_ACIDS] = range(20)
-    length, information = rows.shape[1], []
-    hot = F.one_hot(torch.from_numpy(states[rows[:: -(-len(rows) // 8192)]]), 21).float()
-    entropy = torch.special.entr(hot.mean(0)).sum(-1)
-    for start in range(0, length, 32):
-        joint = torch.einsum("ria,rjb->ijab", hot[:, start : start + 32], hot) / len(hot)
-        information.append(entropy[start : start + 32, None] + entropy - torch.special.entr(joint).sum((2, 3)))
+    """Between columns, less the average product.
+
+    Rows that are 80% identical share one vote. Only pairs of amino acids add to the sum, since gaps come in runs.
+    """
+    rows = rows[:: -(-len(rows) // 4096)]
+    votes = torch.tensor([1 / np.sum((rows == row).sum(1, np.int32) >= 0.8 * len(row)) for row in rows]).float()
+    hot, information = torch.from_numpy(rows[..., None] == np.array(AMINO_ACIDS)).float(), []
+    weighted = hot * (votes / votes.sum())[:, None, None]
+    single = weighted.sum(0).clamp(min=1e-9)
+    for start in range(0, rows.shape[1], 32):
+        joint = torch.einsum("ria,rjb->ijab", hot[:, start : start + 32], weighted)
+        alone = single[start : start + 32, None, :, None] * single[:, None]
+        information.append(torch.xlogy(joint, joint / alone).sum((2, 3)))
     return corrected(torch.cat(information).fill_diagonal_(0) / 2).nan_to_num().numpy()
 
 

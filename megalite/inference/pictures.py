@@ -48,7 +48,7 @@ def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> by
 
 
 def draw_variants(name: str, scores: np.ndarray, letters: str, query: str, first: int) -> bytes:
-    """`scores` is `[letters, positions]`, with NaN where a mutant was not scored. A dot marks the wild type."""
+    """`scores` is `[letters, positions]`, with NaN where a position was not scored. A dot marks the wild type."""
     columns = np.flatnonzero(~np.isnan(scores).all(0))
     strips = [range(start, min(start + 100, columns[-1] + 1)) for start in range(columns[0], columns[-1] + 1, 100)]
     figure, limit = new_figure(13, 0.4 + 2.9 * len(strips)), max(1e-6, np.nanquantile(np.abs(scores), 0.99))

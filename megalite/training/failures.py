@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
@@ -29,6 +30,7 @@ _OUT_OF_MEMORY = (
 _LOST_PEER = re.compile(r"gloo|Connection (closed|reset)|Timed out|Broken pipe|NCCL")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(sysconfig.get_path("stdlib"), "threading.py")))
 _uses = itertools.count()
+SILENT_POLLS = 120  # of half a second. A node that loses power or its network closes no connection.
 
 
 def explain(error: BaseException) -> str | None:
@@ -47,6 +49,7 @@ class Watch:
         self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         # A connection of its own: the main thread may be blocked on the other.
         self.store = dist.PrefixStore(f"watch/{next(_uses)}", store.clone() if self.ranks > 1 else store)
+        self.store.set_timeout(timedelta(seconds=SILENT_POLLS / 2))
         self.before_exit = before_exit
         self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.timeout: float | None = None  # seconds; set once training starts, as indexing data may take hours
@@ -87,6 +90,7 @@ class Watch:
         return f"rank {self.rank} raised:\n{''.join(traceback.format_exception(error))}"
 
     def _watch(self) -> None:
+        neighbour, pulse, silent = (self.rank + 1) % self.ranks, 0, 0
         while not self.done.wait(0.5):
             if self.launcher and os.getppid() != self.launcher:
                 self._fail(lambda: "torchrun was killed, so its workers stop too.")
@@ -96,11 +100,17 @@ class Watch:
                 cause = f"timed out: no progress in {self.timeout / 60:g} minutes (--distributed-timeout-minutes)."
                 self._fail(lambda: f"{cause}\n{self._whereabouts()}")  # noqa: B023
             try:
-                failed = self.store.check(["failures"])
+                self.store.add(f"pulse/{self.rank}", 1)
+                before, pulse = pulse, self.store.add(f"pulse/{neighbour}", 0)
+                silent, failed = (silent + 1) * bool(self.timeout and pulse == before), self.store.check(["failures"])
             except RuntimeError:
                 failed = not self.done.wait(1.0)  # the store's host may just have finished first
             if failed:
                 self._fail(lambda: "lost contact with the job's first node.")
+            if silent > SILENT_POLLS:
+                self._fail(
+                    lambda: f"rank {neighbour} gave no sign of life for {SILENT_POLLS // 2} s.\n{self._whereabouts()}"
+                )
 
     def _fail(self, describe: Callable[[], str], stack: traceback.StackSummary | None = None) -> NoReturn:
         """The first rank to come here speaks. The others wait for that, or the launcher might end it mid-sentence."""

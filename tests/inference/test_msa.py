@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from megalite import load_model, read_alignment
+from megalite import UserError, load_model, read_alignment
 from megalite.cli import main
 from megalite.inference.contacts import fit_regression, mutual_information, precision
 from megalite.inference.msa import choose_rows
@@ -207,3 +207,19 @@ def test_real_structures_give_the_known_maps_and_the_yardstick_its_known_precisi
     family = read_alignment(next((real_data / "protein/families").rglob("PF00254_2PPN_A.*")))
     truth = np.load(real_data / "protein/contacts/PF00254_2PPN_A.npz")["contacts"]
     assert precision(mutual_information(family.rows), truth) == pytest.approx(0.25, abs=0.03)
+
+
+def test_an_mmcif_file_s_best_chain_is_found_among_protein_and_dna(real_data):
+    gemmi, path = pytest.importorskip("gemmi"), str(real_data / "protein/structures/2q2k.cif.gz")
+    chain = gemmi.read_structure(path)[0]["A"].get_polymer()
+    query, places = (
+        chain.make_one_letter_sequence(),
+        np.array([(r.find_atom("CB", "*") or r.get_ca()).pos.tolist() for r in chain]),
+    )
+    structures = Structures([path], chain="A")
+    assert (
+        structures.contacts(structures.files[0], query) == (np.linalg.norm(places[:, None] - places, axis=-1) < 8)
+    ).all()
+    assert np.nansum(Structures([path]).contacts(structures.files[0], query)) > 5 * len(query)
+    with pytest.raises(UserError, match="the query is not chain A"):
+        structures.contacts(structures.files[0], "W" * 60)

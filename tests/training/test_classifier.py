@@ -80,7 +80,7 @@ def test_records_of_codes_are_classified_with_their_segments(records, tmp_path):
     train(
         SCRIPT,
         tmp_path / "run",
-        "--micro-batch-size 32 --lr 3e-3 --pretrained",
+        "--micro-batch-size 32 --lr 3e-3 --epochs 2 --pretrained",
         tmp_path / "bert",
         "--data-path",
         records,

@@ -20,6 +20,7 @@ from megalite.checkpoint.manifest import find_damage
 from megalite.model import MSAStage
 from megalite.mpu.grid import Axis
 from megalite.mpu.random import current_micro_batch
+from megalite.training import failures
 from tests.jobs import curve, start, timeless, train
 
 MSA, ENDLESS = "pretrain_msa.py", "--train-iters 100000"
@@ -174,6 +175,17 @@ def hang():
 def test_a_rank_that_hangs_ends_in_a_time_out_that_says_where_each_was(flags):
     job = start(MSA, flags, "--distributed-timeout-minutes 0.05", pipeline=2, patch=partial(at_step, 2, 1, hang))
     job.fails_with("timed out", "rank 0: in wait (link.py", "rank 1: in hang (test_faults.py")
+
+
+def freeze_rank_1():
+    failures.SILENT_POLLS = 4
+    at_step(2, 1, partial(os.kill, os.getpid(), signal.SIGSTOP))
+
+
+def test_a_rank_that_falls_silent_ends_the_job_long_before_the_time_out(flags):
+    job = start(MSA, flags, data=2, patch=freeze_rank_1).wait_for("no answer", 60)
+    job.processes[1].kill()
+    job.fails_with("rank 1 gave no sign of life")
 
 
 def exhaust_memory():

@@ -119,7 +119,8 @@ def test_a_small_model_beats_the_column_profile_on_real_families(real_data, tmp_
 
 
 def test_megatron_s_flags_are_renamed_noted_or_refused(capsys):
-    config = parse_args(["--DDP-impl", "local", "--batch-size=3", "--local-rank=0", "--checkpoint-activations", "--warmup", ".1"])
+    flags = "--DDP-impl local --batch-size=3 --local-rank=0 --checkpoint-activations --warmup .1"
+    config = parse_args(flags.split())
     assert (config.micro_batch_size, config.recompute_activations, config.lr_warmup_iters) == (3, True, 20)
     assert "--DDP-impl is not needed" in capsys.readouterr().out
     with pytest.raises(UserError, match="--rampup-batch-size is not supported"):

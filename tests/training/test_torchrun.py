@@ -82,10 +82,11 @@ def test_two_nodes_give_one_node_s_losses_and_one_goes_on_alone(small, alignment
     isolated = ["unshare", "--map-root-user", "--net"]
     if (
         not shutil.which("unshare")
-        or subprocess.run([*isolated, "sh", "-c", "ip link add a type veth peer name b"]).returncode
+        or subprocess.run([*isolated, "sh", "-c", "ip link add v0 type veth peer name v1"]).returncode
     ):
         pytest.skip("this system cannot make network namespaces with a veth pair")
     run, log, flags = tmp_path / "run", tmp_path / "log", [*small, "--train-iters", "60", "--save-interval", "5"]
+    flags += ["--distributed-timeout-minutes", "0.15"]  # the cable goes with the node, so no connection is closed
     nodes = {"NODES": "2", "GPUS": "2", "FIRST_NODE": "10.0.0.1", "MAX_RESTARTS": "0", "FOLDER": str(tmp_path)}
     job = launch(
         [*isolated, "bash", "-c", TWO_NODES, "-", alignments, run, *flags, "--tensor-model-parallel-size", 2],
