@@ -26,20 +26,17 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="CSV", help="the table, with a column score")
     parser.add_argument("--offset", type=int, default=0, help="the query's first residue has the number 1 + OFFSET")
     parser.add_argument("--measured", metavar="COLUMN", help="for Spearman's correlation (default: DMS_score)")
-    parser.add_argument(
-        "--ensemble", type=int, default=1, metavar="N", help="average over N subsets of --max-rows rows"
-    )
     add_flags(parser, Limits, {})
 
 
 def run(args: Namespace) -> None:
-    if args.ensemble < 1 or args.output.suffix == ".png":
-        raise UserError("--ensemble must be at least 1, and --output a table, such as scores.csv.")
+    if args.output.suffix == ".png":
+        raise UserError("--output names the table, and the picture goes beside it. Name one such as scores.csv.")
     alignment = read_alignment(args.alignment)
     header, rows, mutants = _read(args, alignment.query) if args.mutants else _singles(alignment.query, args.offset)
     measured = _measurements(header, rows, args.measured)
     positions = with_progress(sorted({change.place for one in mutants for change in one}), "masking")
-    logs = load(args, "msa").masked_marginals(alignment, positions, args.ensemble, **options(args, Limits))
+    logs = load(args, "msa").masked_marginals(alignment, positions, **options(args, Limits))
     scores, grid = np.array([mutant_score(one, logs) for one in mutants]), np.full((20, len(alignment.query)), np.nan)
     for place in logs:  # one pass gives all of a position's substitutions
         grid[:, place] = [mutant_score([Change(alignment.query[place], place, new)], logs) for new in _LETTERS]

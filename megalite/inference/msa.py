@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Limits:
     max_rows: int | None = flag(None, "rows to use (default: as many as the model takes)", least=1)
     row_choice: str = flag("first", "which rows, beside the query", choices=("first", "random", "diverse"))
     max_columns: int | None = flag(None, "width of the overlapping windows (default: what the model takes)", least=2)
+    ensemble: int = flag(1, "average over this many subsets of --max-rows rows, all but the first random", least=1)
     seed: int = flag(0, "for rows at random", least=0)
 
 
@@ -78,7 +79,8 @@ def corrected(maps: Tensor) -> Tensor:
 class MSAPredictor(Predictor):
     """Each method takes the fields of `Limits` as keywords. An alignment that fits the model is used whole."""
 
-    def _cut(self, alignment: Alignment, options: dict[str, Any], subset: int = 0) -> tuple[np.ndarray, list[slice]]:
+    def _cut(self, alignment: Alignment, options: dict[str, Any]) -> tuple[list[np.ndarray], list[slice]]:
+        """The subsets of rows, and the windows of columns."""
         check_bounds(limits := Limits(**options))
         depth, length = alignment.rows.shape
         rows = min(limits.max_rows or depth, self.config.max_row_embeddings)
@@ -87,15 +89,23 @@ class MSAPredictor(Predictor):
             notice(f"the model takes {rows:,} rows, so deeper alignments are cut (--row-choice {limits.row_choice}).")
         if width < length and not limits.max_columns:
             notice(f"the model takes {width:,} columns, so wider alignments are run in overlapping windows.")
-        return choose_rows(alignment.rows, rows, limits.row_choice, limits.seed + subset), windows(length, width)
+        if rows >= depth and limits.ensemble > 1:
+            notice("where every row is used, --ensemble has no subsets to draw. Lower --max-rows.")
+        choices = [limits.row_choice, *["random"] * (limits.ensemble - 1) * (rows < depth)]
+        subsets = [choose_rows(alignment.rows, rows, how, limits.seed + n) for n, how in enumerate(choices)]
+        return subsets, windows(length, width)
+
+    def _attention(self, rows: np.ndarray, window: slice) -> Tensor:
+        with Collector.recording() as maps:
+            self._encode(pack_window(rows, window, self.config))
+        return torch.stack(maps).float()
 
     def row_attention(self, alignment: Alignment, **limits: Any) -> Iterator[tuple[slice, Tensor]]:
         """Each window of columns, and its `[layers, heads, C, C]` maps, where C counts `[CLS]`."""
-        rows, parts = self._cut(alignment, limits)
+        (first, *more), parts = self._cut(alignment, limits)
         for window in parts:
-            with Collector.recording() as maps:
-                self._encode(pack_window(rows, window, self.config))
-            yield window, torch.stack(maps).float()
+            maps = (self._attention(rows, window) for rows in more)
+            yield window, sum(maps, self._attention(first, window)) / (1 + len(more))
 
     def contact_features(self, alignment: Alignment, **limits: Any) -> Iterator[tuple[slice, Tensor]]:
         """Each window, and its `[L, L, layers * heads]` corrected maps."""
@@ -115,28 +125,21 @@ class MSAPredictor(Predictor):
 
     def embed(self, alignment: Alignment, **limits: Any) -> np.ndarray:
         """The final states of the query's residues, `[L, hidden]`, averaged where windows overlap."""
-        rows, parts = self._cut(alignment, limits)
-        total, times = torch.zeros(rows.shape[1], self.config.hidden_size), torch.zeros(rows.shape[1], 1)
-        for window in parts:
+        length = alignment.rows.shape[1]
+        total, times = torch.zeros(length, self.config.hidden_size), torch.zeros(length, 1)
+        for rows, window in product(*self._cut(alignment, limits)):
             total[window] += self._encode(
                 pack_window(rows, window, self.config, range(window.stop - window.start))
             ).cpu()
             times[window] += 1
         return (total / times).numpy()
 
-    def masked_marginals(
-        self, alignment: Alignment, positions: Iterable[int], ensemble: int = 1, **limits: Any
-    ) -> dict[int, np.ndarray]:
-        """For each position, from 0, log p of each token with that one masked in the query; a mean over subsets."""
-        subsets = [self._cut(alignment, limits | ({"row_choice": "random"} if n else {}), n) for n in range(ensemble)]
-        if ensemble > 1 and len(subsets[0][0]) == len(alignment.rows):
-            notice("every row is used, so --ensemble has no subsets to draw. Lower --max-rows.")
-            subsets = subsets[:1]
-        result = {}
+    def masked_marginals(self, alignment: Alignment, positions: Iterable[int], **limits: Any) -> dict[int, np.ndarray]:
+        """For each position, from 0, log p of each token with that one masked in the query."""
+        (subsets, parts), result = self._cut(alignment, limits), {}
         for position in positions:
-            logs = []
-            for rows, parts in subsets:
-                window = min(parts, key=lambda part: abs(part.start + part.stop - 1 - 2 * position))
+            window, logs = min(parts, key=lambda part: abs(part.start + part.stop - 1 - 2 * position)), []
+            for rows in subsets:
                 batch = pack_window(rows, window, self.config, [position - window.start])
                 batch["tokens"][batch["scored"]] = MASK
                 logs.append(self.module.logits(self._encode(batch))[0].float().log_softmax(0))
