@@ -21,8 +21,13 @@ import psutil
 
 from megalite import read_history
 
-# torchrun, forking its workers after the imports: a start then takes seconds, even with 8 ranks on 2 cores.
-TORCHRUN = "import torch._dynamo, megalite.training, torch.distributed.run as run; run.main()"
+# torchrun, with workers that fork from a server which has done the imports: a start then takes seconds, even with 8
+# ranks on 2 cores. They must not fork from torchrun itself, whose threads may hold a lock at that moment.
+TORCHRUN = (
+    "import multiprocessing, torch.distributed.run as run; "
+    "multiprocessing.set_forkserver_preload(['torch._dynamo', 'torch.distributed.run', 'megalite.training.reports']); "
+    "run.main()"
+)
 FLAGS = (
     "--hidden-size 32 --max-tokens 256 --msa-shuffle --global-batch-size 4 --use-distributed-optimizer "
     "--lr-decay-style constant --lr-warmup-iters 10 --log-interval 1 --save-interval 3 --keep-checkpoints 2 "
@@ -34,7 +39,9 @@ ENDLESS, PATIENCE_SECONDS = 10**6, 300
 class Job:
     def __init__(self, run: Path, iterations: int, ranks: int, flags: list[str]) -> None:
         script = Path(__file__).parent.parent / "pretrain_msa.py"
-        launch = f"--standalone --nproc_per_node={ranks} --max-restarts=1000 --start-method=fork --run-path".split()
+        launch = (
+            f"--standalone --nproc_per_node={ranks} --max-restarts=1000 --start-method=forkserver --run-path".split()
+        )
         command = [sys.executable, "-c", TORCHRUN, *launch, script, *flags, "--save", run, "--train-iters", iterations]
         self.run, self.ranks, self.log = run, ranks, run.with_suffix(".log")
         with self.log.open("ab") as log:
@@ -44,7 +51,8 @@ class Job:
     def workers(self) -> list[psutil.Process]:
         found = [child for child in self.torchrun.children(recursive=True) if is_alive(child)]
         self.seen.update(found)
-        return found
+        launcher = self.torchrun.children()
+        return [process for process in found if process not in launcher]
 
     def steps_logged(self) -> int:
         return self.log.read_bytes().count(b"\niteration ")
@@ -56,11 +64,13 @@ class Job:
                 sys.exit(f"the job ended or hung by itself:\n{self.log.read_text()[-3000:]}")
             time.sleep(0.005)
 
-    def kill(self) -> None:
+    def kill(self, workers_too: bool = True) -> None:
+        launcher = [self.torchrun]
         with suppress(psutil.NoSuchProcess):
-            self.torchrun.suspend()  # so that it starts no worker that we would miss
+            for process in (launcher := [self.torchrun, *self.torchrun.children()]):
+                process.suspend()  # so that it starts no worker that we would miss
             self.workers()
-        for process in self.seen:
+        for process in self.seen if workers_too else launcher:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
@@ -96,7 +106,7 @@ def strike(job: Job, moment: str, victim: str, dice: random.Random) -> None:
         dice.choice(workers).kill()
         job.wait_until(lambda: not any(map(is_alive, workers)))
     else:
-        job.torchrun.kill() if victim == "torchrun" else job.kill()
+        job.kill(workers_too=victim == "the whole job")
         job.wait_for_the_end()
 
 

@@ -23,9 +23,9 @@ def wants_gpu(choice: str) -> bool:
 def keep_freed_memory() -> None:
     """glibc returns each large tensor's pages to the system, and the next step faults them in again, zeroed."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold = -1, -3
-        for setting in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)
+        trim_threshold, most_mappings = -1, -4
+        for setting, value in ((trim_threshold, 1 << 30), (most_mappings, 0)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def choose_dtype(flags: Any, device: torch.device) -> torch.dtype:

@@ -20,6 +20,7 @@ from megalite.kernels.compiler import use_compiler
 from megalite.kernels.device import choose_dtype, keep_freed_memory, wants_gpu
 from megalite.messages import UserError
 
+_JOIN_MINUTES = 10
 _TIMEOUT_MARGIN = timedelta(seconds=30)  # so that our watchdog, which says where each rank is, speaks first
 
 
@@ -31,11 +32,16 @@ def connect() -> dist.Store:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return dist.HashStore()
     store, rank, world_size = next(dist.rendezvous("env://"))
+    deadline = time.monotonic() + 60 * _JOIN_MINUTES
     # torchrun keeps its store across restarts, and the nodes may disagree on how many there were. So each rank
     # draws a ticket, and rank 0 writes this attempt's number on every ticket until all have joined.
     if rank == 0:
         attempt, answered = store.add("megalite/attempts", 1), 0
-        while store.add(f"megalite/{attempt}/joined", 0) < world_size - 1:
+        while absent := world_size - 1 - store.add(f"megalite/{attempt}/joined", 0):
+            if time.monotonic() > deadline:
+                sys.exit(
+                    f"error: {absent} of {world_size} ranks did not start in {_JOIN_MINUTES} minutes. Check their nodes."
+                )
             while answered < store.add("megalite/tickets", 0):
                 store.set(f"megalite/ticket/{(answered := answered + 1)}", str(attempt))
             time.sleep(0.02)
