@@ -24,7 +24,7 @@ from megalite.training.job import join_job
 from megalite.training.profile import largest
 from megalite.training.trainer import Trainer
 
-WARM_UP = 4  # steps
+WARM_UP = 4  # steps on a GPU; a compiled peer also sees each of its batches once
 PEER_BATCHES = 24  # built beforehand, so a peer pays nothing for its data
 
 Peer = Callable[[Config, Samples], tuple[nn.Module, Callable[[list[dict[str, Any]]], Any]]]
@@ -74,7 +74,7 @@ def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
     first_step = time.perf_counter() - started
     if device.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(not ours)  # a peer keeps PyTorch's default
-    list(islice(steps, WARM_UP if ours or not compiled else PEER_BATCHES * (device.type == "cuda") + WARM_UP))
+    list(islice(steps, 1 if device.type == "cpu" else WARM_UP + PEER_BATCHES * (compiled and not ours)))
     rates, tokens, flops = [], 0.0, 0.0
     with torch.compiler.set_stance("fail_on_recompile" if ours else "default"):
         for _ in range(5):

@@ -1,10 +1,11 @@
-"""Memory a rank under context parallelism, and one rank of a large job: `python -m benchmarks.memory`."""
+"""How cost grows with AFT's length and falls with context ranks, and a rank of 512: `python -m benchmarks.memory`."""
 
 import os
 import resource
 import subprocess
 import sys
 import time
+import timeit
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -86,7 +87,22 @@ def one_rank_of_512() -> None:
     print(f"1b, a rank of {config.layout}: a first step after {time.perf_counter() - started:.0f} s, in {peak:.1f} GiB")
 
 
+def aft_scaling() -> None:
+    for variant in ("simple", "local"):
+        figures = []
+        for length in (1024, 10240):
+            flags = f"--aft-variant {variant} --seq-length {length} --num-layers 2 --hidden-size 128 --device cpu"
+            step = step_of("pretrain_aft", flags.split())[1]
+            seconds = min(timeit.repeat(step, number=1, repeat=6))
+            with PeakMemory() as memory:
+                step()
+            figures.append((seconds, memory.peak))
+        time_ratio, memory_ratio = (long / short for short, long in zip(*figures, strict=True))
+        print(f"AFT-{variant}, ten times the length: {time_ratio:.1f} times the time, {memory_ratio:.1f} the memory")
+
+
 def main() -> None:
+    aft_scaling()
     for rows, ranks in ((128, 1), (128, 2), (128, 4), (1024, 4)):
         flags = f"{_DEEP} --max-tokens {256 * rows} --context-parallel-size {ranks}"
         launch = f"-m torch.distributed.run --standalone --nproc_per_node={ranks} -m benchmarks.memory {flags}"

@@ -62,7 +62,7 @@ class Job:
         while not condition():
             if self.torchrun.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"the job ended or hung by itself:\n{self.log.read_text()[-3000:]}")
-            time.sleep(0.005)
+            time.sleep(0.01)
 
     def kill(self, workers_too: bool = True) -> None:
         launcher = [self.torchrun]
