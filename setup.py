@@ -7,4 +7,5 @@ from setuptools import setup
 
 ParallelCompile().install()
 helper = Pybind11Extension("megalite.data._helpers", sorted(glob("csrc/*.cpp")), depends=glob("csrc/*.h"), cxx_std=17)
+helper.extra_compile_args.append("-O3")  # some Pythons pass -O2, which leaves the parser's loops scalar
 setup(ext_modules=[helper])

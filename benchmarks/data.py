@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.msa import alignments
 from megalite.cli import main as megalite
@@ -56,10 +57,16 @@ def scaling(folder: Path, scratch: Path) -> str:
         for number in range(copies):
             (corpus / str(number)).symlink_to(folder)
         program = "import sys, time, megalite.cli.preprocess; start = time.time(); megalite.cli.main(sys.argv[1:])\n"
-        program += "print(time.time() - start, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         flags = ["preprocess", "--input", str(corpus), "--output-prefix", str(scratch / "set"), "--workers", "1"]
-        took, peak = map(float, subprocess.check_output([sys.executable, "-c", program, *flags]).split()[-2:])
-        results.append(f"{copies} copies in {took:.2f} s and {peak / 1024:.0f} MiB")
+        job = psutil.Popen(
+            [sys.executable, "-c", program + "print(time.time() - start)", *flags], stdout=subprocess.PIPE
+        )
+        peak = 0
+        while job.poll() is None:  # its own memory, without the files that it maps
+            peak = max(peak, (memory := job.memory_info()).rss - getattr(memory, "shared", 0))
+            time.sleep(0.02)
+        took = float(job.stdout.read().split()[-1])
+        results.append(f"{copies} copies in {took:.2f} s and {peak / 2**20:.0f} MiB")
     return "; ".join(results)
 
 

@@ -28,6 +28,12 @@ constexpr auto kCodes = [] {
   return codes;
 }();
 
+// kCodes for a capital or '-', with no table, so that it vectorises.
+constexpr auto plain_id = [](uint8_t c) -> uint8_t {
+  const uint8_t letter = c - 'A' + protein::kFirstLetter - (c > 'J');
+  return c == '-' ? uint8_t{protein::kGap} : c == 'J' ? uint8_t{protein::id('X')} : letter;
+};
+
 [[noreturn]] void refuse(int64_t line, const std::string& why) {
   throw std::invalid_argument("line " + std::to_string(line) + ": " + why);
 }
@@ -62,18 +68,18 @@ class Rows {
     if (stops) letters.remove_suffix(1);
     if (row.stopped && !letters.empty()) refuse(line, "the row goes on after a '*'. Remove it, or the row");
     row.stopped |= stops;
-    for (const unsigned char c : letters)
+    // Most lines hold only capitals and '-'. This loop, which the compiler vectorises, tells them from the rest.
+    uint8_t unusual = 0;
+    for (const uint8_t c : letters) unusual |= (static_cast<uint8_t>(c - 'A') > 25) & (c != '-');
+    pieces_.push_back({index, letters, !unusual});
+    row.length += letters.size();
+    for (const unsigned char c : unusual ? letters : Text()) {
       if (kCodes[c] == kOther)
         refuse(line, (c > ' ' && c < 127 ? "'" + std::string(1, c) + "'" : "the byte " + std::to_string(c)) +
                          " is neither a residue nor a gap. Remove it, or the row");
-    pieces_.push_back({index, letters});
-    int64_t blanks = 0, insertions = 0;
-    for (const char c : letters) {
-      blanks += is_blank(c);
-      insertions += (c >= 'a' && c <= 'z') | (c == '.');
+      row.length -= kCodes[c] == kBlank;
+      row.insertions += (kCodes[c] & kInsertion) != 0;
     }
-    row.length += letters.size() - blanks;
-    row.insertions += insertions;
   }
 
   Alignment finish() const {
@@ -89,11 +95,15 @@ class Rows {
     std::vector<uint8_t> tokens(depth * width);
     std::vector<int64_t> filled(depth);
     const uint8_t dropped = a3m ? kInsertion | kBlank : kBlank;
-    for (const auto& [row, letters] : pieces_) {
+    for (const auto& [row, letters, plain] : pieces_) {
       uint8_t* const begin = tokens.data() + row * width;
       uint8_t* out = begin + filled[row];
-      for (const unsigned char c : letters)
-        if (!(kCodes[c] & dropped)) *out++ = kCodes[c] & ~kInsertion;
+      if (plain) {
+        out = std::transform(letters.begin(), letters.end(), out, plain_id);
+      } else {
+        for (const unsigned char c : letters)
+          if (!(kCodes[c] & dropped)) *out++ = kCodes[c] & ~kInsertion;
+      }
       filled[row] = out - begin;
     }
 
@@ -116,7 +126,12 @@ class Rows {
     bool stopped = false;
   };
   std::vector<Row> rows_;
-  std::vector<std::pair<size_t, Text>> pieces_;
+  struct Piece {
+    size_t row;
+    Text letters;
+    bool plain;
+  };
+  std::vector<Piece> pieces_;
 };
 
 // Takes an alignment's lines in order.

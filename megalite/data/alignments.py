@@ -77,7 +77,7 @@ def _blocks(source: Input) -> Iterator[bytes]:
     name, rest = marked_encoding(source.head), b""
     decoder = codecs.getincrementaldecoder(name)("replace") if name else None
     with source.open() as file:
-        while block := file.read(1 << 22):
+        while block := file.read(1 << 20):
             block = rest + (decoder.decode(block).encode() if decoder else block)
             if b"\r" in block:
                 last = b"\r" * block.endswith(b"\r")  # its LF may be in the next block
@@ -87,7 +87,8 @@ def _blocks(source: Input) -> Iterator[bytes]:
                 raise UserError(f"{source.path} has a line of over 64 MiB, so it is no alignment. Check the path.")
             yield block[:cut]
             rest = block[cut:]
-    yield rest.removesuffix(b"\r") + b"\n"
+    if rest:
+        yield rest.removesuffix(b"\r") + b"\n"
 
 
 def _ends(block: bytes) -> Iterator[tuple[int, int]]:

@@ -74,6 +74,8 @@ def survey(inputs: Sequence[Input], config: InputConfig, kind: str | None, seque
     for source in islice(unpack(inputs, config.include), _FILES_SURVEYED):
         with suppress(UserError):  # reading will report it
             found[content_of(source, config)] += 1
+        if found["fasta"] and kind in (None, "Protein"):
+            break
     if found["fasta"] and (kind in (None, "Protein") or not found["text"]):
         return "sequences" if kind or sequences else "alignments"
     return next((content for content in ("cornell", "records", "pairs") if found[content]), "text")
