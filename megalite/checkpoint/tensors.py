@@ -1,10 +1,13 @@
 """Rectangles to and from safetensors files, through PyTorch's distributed checkpoint."""
 
+import json
 import math
+import os
 import warnings
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,12 +20,16 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.futures import Future
 
 from megalite.messages import UserError
 from megalite.mpu.grid import Axis
 from megalite.mpu.shards import Held, Shard
 
-_FILE_BYTES = 1 << 26  # the library builds each file in memory, holding the GIL
+_TYPES = {  # as safetensors names them
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+}
 
 
 def _chunk(shard: Shard) -> ChunkStorageMetadata:
@@ -48,19 +55,32 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _Writer(dcp.HuggingFaceStorageWriter):
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        """Deal each rank's rectangles to files of a bounded size."""
-        plans = super().prepare_global_plan(plans)
-        for plan in plans:
-            files, file, size = {}, 1, 0
-            for item in plan.items:
-                assert item.tensor_data
-                added = math.prod(item.tensor_data.chunk.sizes) * item.tensor_data.properties.dtype.itemsize
-                if size and size + added > _FILE_BYTES:
-                    file, size = file + 1, 0
-                files[item.index.fqn], size = file, size + added
-            plan.storage_data["fqn_to_index_mapping"] = files
-        return plans
+    """The library's files, straight from the tensors' memory.
+
+    The library builds each file in memory while it holds the GIL, which would stall the training thread.
+    """
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
+        assert isinstance(planner, _SavePlanner)
+        held = sorted(planner.held.values(), key=lambda one: -one.tensor.itemsize)  # so that each is aligned
+        places = {shard.name: {"saved_offsets": shard.offsets} for shard, _, _ in held}
+        about = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
+        header: dict[str, Any] = {"__metadata__": about}
+        spans = pairwise(accumulate((one.tensor.nbytes for one in held), initial=0))
+        for (shard, tensor, _), span in zip(held, spans, strict=True):
+            header[shard.name] = {"dtype": _TYPES[tensor.dtype], "shape": shard.sizes, "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        if held:
+            name = f"shard-{plan.storage_data['shard_index']:05d}-model-00001-of-00001.safetensors"
+            with Path(self.path, name).open("wb") as file:
+                file.write(len(text).to_bytes(8, "little") + text)
+                for one in held:
+                    file.write(one.tensor.reshape(-1).view(torch.uint8).numpy().data)
+                file.flush()
+                os.fsync(file.fileno())
+        (done := Future[list[Any]]()).set_result([])
+        return done
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
@@ -75,7 +95,6 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 def write_tensors(folder: Path, held: Sequence[Held], ranks: Axis) -> list[Path]:
     """Every one of `ranks` calls this, with host tensors that share no memory. Returns the files that it wrote."""
     writer = _Writer(str(folder), save_distributed=True)
-    writer.per_thread_copy_ahead = 0  # or it would open a CUDA stream, on GPU 0
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         dcp.save(
