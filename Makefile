@@ -31,7 +31,7 @@ bench: install
 gpu-check:
 	$(SYSTEM_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
 	$(SYSTEM_PYTHON) setup.py -q build_ext --inplace
-	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks --minutes 3.5 && exit $$status
+	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks --minutes 3 && exit $$status
 
 clean:
 	rm -rf .venv build dist *.egg-info megalite/data/*.so

@@ -1,6 +1,7 @@
 """The data path's speed, on one core: `python -m benchmarks.data FOLDER_OF_A3M_FILES`."""
 
 import gzip
+import itertools
 import os
 import string
 import struct
@@ -18,6 +19,7 @@ from benchmarks.msa import alignments
 from megalite.cli import main as megalite
 from megalite.config import Config
 from megalite.data.aft_dataset import Windows
+from megalite.data.alignments import find_alignments
 from megalite.data.indexed import open_corpus
 from megalite.data.samples import Order
 from megalite.tokenizer.lists import NullTokenizer
@@ -41,13 +43,11 @@ def beside_biopython(folder: Path, scratch: Path) -> str:
         for path in folder.iterdir():
             [str(record.seq).translate(insertions) for record in SeqIO.parse(path, "fasta")]
 
-    flags = ["preprocess", "--input", str(folder), "--output-prefix", str(scratch / "set"), "--workers", "1"]
-    size, ours, theirs = (
-        sum(path.stat().st_size for path in folder.iterdir()),
-        seconds(lambda: megalite(flags)),
-        seconds(biopython),
-    )
-    return f"A3M: {size / ours / 1e6:,.0f} MB/s, {theirs / ours:.1f} times Biopython's {size / theirs / 1e6:,.0f} MB/s"
+    names, flags = itertools.count(), ["preprocess", "--input", str(folder), "--workers", "1", "--output-prefix"]
+    whole = seconds(lambda: megalite([*flags, str(scratch / f"set{next(names)}")]))
+    reading, theirs = seconds(lambda: sum(1 for _ in find_alignments([str(folder)]))), seconds(biopython)
+    rate = sum(path.stat().st_size for path in folder.iterdir()) / theirs / 1e6
+    return f"A3M: preprocessing {theirs / whole:.1f} times Biopython's {rate:.0f} MB/s; reading, {theirs / reading:.1f}"
 
 
 def scaling(folder: Path, scratch: Path) -> str:
