@@ -35,7 +35,8 @@ def user_files(alignments, texts, records, tmp_path_factory):
         np.save(folder / "structures" / path.stem, (dice.random((len(read_alignment(path).query),) * 2) < 0.3))
     query = read_alignment(shutil.copy(path, folder / "protein.a3m")).query
     atoms = (
-        f"ATOM  {i:5}  CA  {THREE[a]} A{i:4}    {3.8 * (i % 5):8.3f}{i:8.3f}{0:8.3f}" for i, a in enumerate(query, 1)
+        f"ATOM  {i:5}  CA  {THREE[a]} A{i:4}    {3.8 * (i % 5):8.3f}{i:8.3f}{0:8.3f}  1.00  0.00"
+        for i, a in enumerate(query, 1)
     )
     proteins = ["".join(dice.choice(list(THREE), 20)) for _ in range(24)]
     table = "id,sequence,location\n" + "".join(f"p{i},{one},{'ab'[i % 2]}\n" for i, one in enumerate(proteins))

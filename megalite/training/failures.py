@@ -42,6 +42,12 @@ def explain(error: BaseException) -> str | None:
     return "interrupted." if isinstance(error, KeyboardInterrupt) else None
 
 
+def _give_up() -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print_error("lost contact with the job's first node.")
+    os._exit(1)
+
+
 class Watch:
     """Guards a job. Ranks talk through the store, which works when the process groups no longer do."""
 
@@ -115,6 +121,7 @@ class Watch:
     def _fail(self, describe: Callable[[], str], stack: traceback.StackSummary | None = None) -> NoReturn:
         """The first rank to come here speaks. The others wait for that, or the launcher might end it mid-sentence."""
         self.failing.acquire()
+        threading.Timer(30, _give_up).start()  # if the store's node is the one that went, what follows would block
         stack = stack or traceback.extract_stack(sys._current_frames()[self.main])
         frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)][::-1][:4]
         place = " < ".join(f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in frames)

@@ -39,9 +39,7 @@ def connect() -> dist.Store:
         attempt, answered = store.add("megalite/attempts", 1), 0
         while absent := world_size - 1 - store.add(f"megalite/{attempt}/joined", 0):
             if time.monotonic() > deadline:
-                sys.exit(
-                    f"error: {absent} of {world_size} ranks did not start in {_JOIN_MINUTES} minutes. Check their nodes."
-                )
+                sys.exit(f"error: {absent} of {world_size} ranks did not start in {_JOIN_MINUTES} minutes. Check them.")
             while answered < store.add("megalite/tickets", 0):
                 store.set(f"megalite/ticket/{(answered := answered + 1)}", str(attempt))
             time.sleep(0.02)

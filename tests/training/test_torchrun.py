@@ -69,6 +69,7 @@ def test_the_slurm_script_is_signalled_requeued_and_resumed_and_then_left_alone(
 TWO_NODES = """
 node() { echo $BASHPID > $FOLDER/pid$1; until ip link set eth$1 up 2>/dev/null; do sleep 0.05; done
   ip link set lo up; ip address add 10.0.0.$((1 + $1))/24 dev eth$1
+  ip address add 10.0.0.$((1 + $1))/32 dev lo  # a node keeps its own address when the cable goes
   RANK_OF_NODE=$1 GLOO_SOCKET_IFNAME=eth$1 exec examples/many_nodes.sh "${@:2}"; }
 export -f node
 unshare --net bash -c 'node 1 "$@"' - "$@" &
