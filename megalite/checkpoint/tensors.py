@@ -50,9 +50,6 @@ class _SavePlanner(dcp.DefaultSavePlanner):
             items.append(dcp.WriteItem(MetadataIndex(name, shard.offsets), WriteItemType.SHARD, tensor_data=about))
         return dcp.SavePlan(items)
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self.held[write_item.index.fqn].tensor
-
 
 class _Writer(dcp.HuggingFaceStorageWriter):
     """The library's files, straight from the tensors' memory.

@@ -40,7 +40,7 @@ class Optimizer:
             self.pieces, config
         )
         self.steps = 0  # that changed the weights: the schedule waits for a skipped one
-        self.schedule, self.loss_scale = Schedule.at_start(config), LossScale.for_dtype(dtype, config)
+        self.schedule, self.loss_scale = Schedule(config.data_parallel_size), LossScale.for_dtype(dtype, config)
 
     @property
     def lr(self) -> float:

@@ -15,10 +15,6 @@ class Schedule:
     best_loss: float | None = None
     stalls: int = 0  # validations since the best, or since the rate last fell
 
-    @classmethod
-    def at_start(cls, config: Config) -> "Schedule":
-        return cls(config.data_parallel_size)
-
     def rate(self, config: Config, step: int) -> float:
         """That of optimizer step `step`, counted from 1."""
         peak = config.lr * (self.replicas if config.scale_lr_by_world_size else 1)

@@ -73,7 +73,7 @@ def _provide_datasets(provider: Callable[[list[int]], Sequence[Any]], config: Co
     train, valid, test = map(num_items, datasets)
     if config.skip_train and not config.attention_save and (not (valid or test) or config.eval_iters == 0):
         raise UserError("--skip-train has nothing to evaluate. Give --valid-data-path, and no --eval-iters 0.")
-    if not (train or config.skip_train or config.attention_save):
+    if config.trains and not train:
         raise UserError("there is no training data. Give --train-data-path or a share in --split, or --skip-train.")
     if config.lr_decay_style == "plateau" and config.trains and (not valid or config.eval_iters == 0):
         raise UserError("--lr-decay-style plateau follows the validation loss. Give validation data, or another style.")
