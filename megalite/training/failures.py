@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import signal
+import socket
 import sys
 import sysconfig
 import threading
@@ -27,6 +28,7 @@ _OUT_OF_MEMORY = (
     "--use-distributed-optimizer (with several data-parallel ranks), a higher --tensor-model-parallel-size or "
     "--pipeline-model-parallel-size. So does a lower --max-tokens or --seq-length, which changes it."
 )
+_FIRST_NODE = "lost contact with the job's first node."
 _LOST_PEER = re.compile(r"gloo|Connection (closed|reset)|Timed out|Broken pipe|NCCL")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(sysconfig.get_path("stdlib"), "threading.py")))
 _uses = itertools.count()
@@ -42,10 +44,33 @@ def explain(error: BaseException) -> str | None:
     return "interrupted." if isinstance(error, KeyboardInterrupt) else None
 
 
-def _give_up() -> NoReturn:
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        print_error("lost contact with the job's first node.")
+def _give_up(cause: str) -> NoReturn:
+    with suppress(OSError):  # the terminal may have gone too
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print_error(cause)
     os._exit(1)
+
+
+def follow_launcher() -> None:
+    """Under torchrun, end this process when torchrun ends: before training, during it or after it."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    launcher, cause = os.getppid(), "torchrun was killed, so its workers stop too."
+
+    def follow() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        _give_up(cause)
+
+    threading.Thread(target=follow, name="megalite-launcher", daemon=True).start()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # It may have gone while we imported PyTorch, which would then wait half an hour for its store.
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 10).close()
+        except ConnectionRefusedError:
+            _give_up(cause)
+        except OSError:
+            pass  # PyTorch tries for longer, and says what is wrong
 
 
 class Watch:
@@ -57,7 +82,6 @@ class Watch:
         self.store = dist.PrefixStore(f"watch/{next(_uses)}", store.clone() if self.ranks > 1 else store)
         self.store.set_timeout(timedelta(seconds=SILENT_POLLS / 2))
         self.before_exit = before_exit
-        self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self.timeout: float | None = None  # seconds; set once training starts, as indexing data may take hours
         self.last_beat, self.main = time.monotonic(), threading.get_ident()
         self.done, self.failing = threading.Event(), threading.Lock()
@@ -66,7 +90,7 @@ class Watch:
         self.last_beat = time.monotonic()
 
     def __enter__(self) -> "Watch":
-        if self.ranks > 1 or self.launcher:
+        if self.ranks > 1:
             threading.Thread(target=self._watch, name="megalite-watch", daemon=True).start()
         return self
 
@@ -98,10 +122,6 @@ class Watch:
     def _watch(self) -> None:
         neighbour, pulse, silent = (self.rank + 1) % self.ranks, 0, 0
         while not self.done.wait(0.5):
-            if self.launcher and os.getppid() != self.launcher:
-                self._fail(lambda: "torchrun was killed, so its workers stop too.")
-            if self.ranks == 1:
-                continue
             if self.timeout and time.monotonic() - self.last_beat > self.timeout:
                 cause = f"timed out: no progress in {self.timeout / 60:g} minutes (--distributed-timeout-minutes)."
                 self._fail(lambda: f"{cause}\n{self._whereabouts()}")  # noqa: B023
@@ -112,7 +132,7 @@ class Watch:
             except RuntimeError:
                 failed = not self.done.wait(1.0)  # the store's host may just have finished first
             if failed:
-                self._fail(lambda: "lost contact with the job's first node.")
+                self._fail(lambda: _FIRST_NODE)
             if silent > SILENT_POLLS:
                 self._fail(
                     lambda: f"rank {neighbour} gave no sign of life for {SILENT_POLLS // 2} s.\n{self._whereabouts()}"
@@ -121,7 +141,7 @@ class Watch:
     def _fail(self, describe: Callable[[], str], stack: traceback.StackSummary | None = None) -> NoReturn:
         """The first rank to come here speaks. The others wait for that, or the launcher might end it mid-sentence."""
         self.failing.acquire()
-        threading.Timer(30, _give_up).start()  # if the store's node is the one that went, what follows would block
+        threading.Timer(30, _give_up, [_FIRST_NODE]).start()  # if it was that, the store will block us
         stack = stack or traceback.extract_stack(sys._current_frames()[self.main])
         frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)][::-1][:4]
         place = " < ".join(f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in frames)

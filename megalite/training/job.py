@@ -19,6 +19,7 @@ from megalite.kernels.apex import from_apex
 from megalite.kernels.compiler import use_compiler
 from megalite.kernels.device import choose_dtype, keep_freed_memory, wants_gpu
 from megalite.messages import UserError
+from megalite.training.failures import follow_launcher
 
 _JOIN_MINUTES = 10
 _TIMEOUT_MARGIN = timedelta(seconds=30)  # so that our watchdog, which says where each rank is, speaks first
@@ -27,6 +28,7 @@ _TIMEOUT_MARGIN = timedelta(seconds=30)  # so that our watchdog, which says wher
 @functools.cache
 def connect() -> dist.Store:
     """The job's key-value store, with a prefix that no earlier attempt of the job has used."""
+    follow_launcher()
     if dist.is_initialized():
         return dist.PrefixStore("megalite", dist.distributed_c10d._get_default_store())
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:

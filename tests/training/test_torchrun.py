@@ -107,3 +107,36 @@ def test_two_nodes_give_one_node_s_losses_and_one_goes_on_alone(small, alignment
     assert alone.wait(120) == 0 and "resumed from" in log.read_text()
     train("pretrain_msa.py", tmp_path / "one", " ".join(flags))
     assert curve(run) == pytest.approx(curve(tmp_path / "one"), abs=1e-4)
+
+
+OUTLIVES = """
+import os, sys, time
+def wait_for_the_kill():
+    launcher = os.getppid()
+    print("waiting", flush=True)
+    while os.getppid() == launcher:
+        time.sleep(0.02)
+if sys.argv[1] == "before":
+    wait_for_the_kill()
+import pretrain_msa
+pretrain_msa.main("--train-iters 1 --eval-iters 0 --hidden-size 16 --device cpu".split())
+print("waiting", flush=True)
+time.sleep(300)
+"""
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_worker_ends_with_a_torchrun_that_is_killed_before_training_or_after_it(when, tmp_path):
+    (script := tmp_path / "script.py").write_text(OUTLIVES)
+    job = launch(["torchrun", "--standalone", script, when], log := tmp_path / "log")
+    wait_for("waiting", log, job)
+    (worker,) = job.children()
+    job.kill()
+    try:
+        deadline = time.monotonic() + 60
+        while "torchrun was killed" not in log.read_text():
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()
