@@ -22,6 +22,7 @@ from megalite.data.aft_dataset import Windows
 from megalite.data.alignments import find_alignments
 from megalite.data.indexed import open_corpus
 from megalite.data.samples import Order
+from megalite.files import atomic_file
 from megalite.tokenizer.lists import NullTokenizer
 
 
@@ -44,10 +45,29 @@ def beside_biopython(folder: Path, scratch: Path) -> str:
             [str(record.seq).translate(insertions) for record in SeqIO.parse(path, "fasta")]
 
     names, flags = itertools.count(), ["preprocess", "--input", str(folder), "--workers", "1", "--output-prefix"]
-    whole = seconds(lambda: megalite([*flags, str(scratch / f"set{next(names)}")]))
-    reading, theirs = seconds(lambda: sum(1 for _ in find_alignments([str(folder)]))), seconds(biopython)
-    rate = sum(path.stat().st_size for path in folder.iterdir()) / theirs / 1e6
-    return f"A3M: preprocessing {theirs / whole:.1f} times Biopython's {rate:.0f} MB/s; reading, {theirs / reading:.1f}"
+
+    def preprocess(output: Path) -> None:
+        megalite([*flags, str(output / f"set{next(names)}")])
+
+    preprocess(scratch)
+    dataset = (scratch / "set0_text_document.bin").read_bytes()
+
+    def only_write() -> None:
+        with atomic_file(scratch / f"copy{next(names)}") as file:
+            file.write(dataset)
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as memory:
+        jobs: dict[str, Callable[[], object]] = {
+            "Biopython, reading and dropping insertions": biopython,
+            "megalite, the same": lambda: sum(1 for _ in find_alignments([str(folder)])),
+            f"all of preprocessing, into {Path(memory).parent}": lambda: preprocess(Path(memory)),
+            "all of preprocessing, synced to the disk": lambda: preprocess(scratch),
+            "only writing and syncing as many bytes": only_write,
+        }
+        times = np.median([[seconds(job, 1) for job in jobs.values()] for _ in range(9)], 0)  # in turn, as speed drifts
+    size = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    rows = zip(jobs, times, strict=True)
+    return "\n".join(f"{name}: {size / took:.0f} MB/s, {times[0] / took:.1f} times" for name, took in rows)
 
 
 def scaling(folder: Path, scratch: Path) -> str:

@@ -1,6 +1,8 @@
 // Alignment files to token ids. docs/data.md states the rules; the format is told from the content.
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -13,26 +15,39 @@ namespace {
 
 using Text = std::string_view;
 
-// Each byte of a row becomes its token id, with kInsertion set if A3M would drop it, or one of the two codes.
-constexpr uint8_t kInsertion = 0x20, kBlank = 0x40, kOther = 0x80;
-constexpr auto kCodes = [] {
-  std::array<uint8_t, 256> codes{};
-  for (auto& code : codes) code = kOther;
-  for (char upper = 'A'; upper <= 'Z'; ++upper) {
-    codes[upper] = protein::id(upper);
-    codes[upper - 'A' + 'a'] = protein::id(upper) | kInsertion;
-  }
-  codes['-'] = codes['_'] = codes['~'] = protein::kGap;
-  codes['.'] = protein::kGap | kInsertion;
-  codes[' '] = codes['\t'] = kBlank;
-  return codes;
+// What a byte of a row is. A3M drops the insertions.
+enum Kind : uint8_t { kOther, kPlain, kRareGap, kInsertion, kBlank };
+constexpr auto kKinds = [] {
+  std::array<Kind, 256> kinds{};
+  for (int letter = 0; letter < 26; ++letter) kinds['A' + letter] = kPlain, kinds['a' + letter] = kInsertion;
+  kinds['-'] = kPlain;
+  kinds['_'] = kinds['~'] = kRareGap;
+  kinds['.'] = kInsertion;
+  kinds[' '] = kinds['\t'] = kBlank;
+  return kinds;
 }();
 
-// kCodes for a capital or '-', with no table, so that it vectorises.
-constexpr auto plain_id = [](uint8_t c) -> uint8_t {
-  const uint8_t letter = c - 'A' + protein::kFirstLetter - (c > 'J');
-  return c == '-' ? uint8_t{protein::kGap} : c == 'J' ? uint8_t{protein::id('X')} : letter;
-};
+// Rows are read 16 bytes at a time, in the vector type that GCC and Clang have for every processor.
+constexpr int kLanes = 16;
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+// The first lane that holds neither a capital nor '-', or kLanes. Nearly all of a row is such.
+size_t first_unusual(Bytes bytes) {
+  const auto unusual = (bytes - 'A' > 25) & (bytes != '-');
+  uint64_t halves[2];
+  std::memcpy(halves, &unusual, kLanes);
+  if (!(halves[0] | halves[1])) return kLanes;
+  return (halves[0] ? __builtin_ctzll(halves[0]) : 64 + __builtin_ctzll(halves[1])) / 8;
+}
+
+// protein::id of each capital, and the gap's id for any other byte.
+Bytes to_ids(Bytes bytes) {
+  constexpr uint8_t kFirst = protein::kFirstLetter, kX = protein::id('X'), kGap = protein::kGap;
+  const Bytes letter = bytes - 'A';
+  const Bytes after_j = Bytes(letter > 9), is_j = Bytes(letter == 9), is_gap = Bytes(letter > 25);  // 0 or 255
+  return ((letter + kFirst + after_j) & ~(is_j | is_gap)) | (is_j & kX) | (is_gap & kGap);
+}
 
 [[noreturn]] void refuse(int64_t line, const std::string& why) {
   throw std::invalid_argument("line " + std::to_string(line) + ": " + why);
@@ -50,12 +65,17 @@ Text trim(Text text) {
 
 struct Alignment {
   int64_t rows, columns;
-  std::vector<uint8_t> tokens;
+  std::unique_ptr<uint8_t[]> tokens;
 };
 
-// The rows of one alignment, as pieces of the file, until its end shows how to read them.
+// The rows of one alignment. Each line is read at once as A3M, and again at the end if that proves wrong.
 class Rows {
  public:
+  explicit Rows(Text whole)
+      : end_(whole.data() + whole.size()), tokens_(new uint8_t[whole.size() + kLanes]), out_(tokens_.get()) {
+    rows_.reserve(whole.size() / 128), pieces_.reserve(whole.size() / 64);  // a guess, which spares most regrowth
+  }
+
   size_t size() const { return rows_.size(); }
   size_t open(int64_t line) {
     rows_.push_back({line});
@@ -68,43 +88,29 @@ class Rows {
     if (stops) letters.remove_suffix(1);
     if (row.stopped && !letters.empty()) refuse(line, "the row goes on after a '*'. Remove it, or the row");
     row.stopped |= stops;
-    // Most lines hold only capitals and '-'. This loop, which the compiler vectorises, tells them from the rest.
-    uint8_t unusual = 0;
-    for (const uint8_t c : letters) unusual |= (static_cast<uint8_t>(c - 'A') > 25) & (c != '-');
-    pieces_.push_back({index, letters, !unusual});
-    row.length += letters.size();
-    for (const unsigned char c : unusual ? letters : Text()) {
-      if (kCodes[c] == kOther)
-        refuse(line, (c > ' ' && c < 127 ? "'" + std::string(1, c) + "'" : "the byte " + std::to_string(c)) +
-                         " is neither a residue nor a gap. Remove it, or the row");
-      row.length -= kCodes[c] == kBlank;
-      row.insertions += (kCodes[c] & kInsertion) != 0;
-    }
+    pieces_.push_back({index, letters});
+    const uint8_t* const before = out_;
+    row.insertions += write(letters, line, false);
+    row.columns += out_ - before;
   }
 
-  Alignment finish() const {
+  Alignment finish() {
     const Row& query = rows_[0];
-    const bool a3m = std::any_of(rows_.begin(), rows_.end(), [&](auto& row) { return row.length != query.length; });
-    const auto width_of = [&](const Row& row) { return row.length - (a3m ? row.insertions : 0); };
-    const int64_t width = width_of(query), depth = rows_.size();
+    const auto length_of = [](const Row& row) { return row.columns + row.insertions; };
+    const auto is_unlike = [&](const Row& row) { return length_of(row) != length_of(query); };
+    const bool a3m = std::any_of(rows_.begin(), rows_.end(), is_unlike);
+    const int64_t width = a3m ? query.columns : length_of(query), depth = rows_.size();
     for (const Row& row : rows_)
-      if (width_of(row) != width)
-        refuse(row.line, "this row has " + std::to_string(width_of(row)) + " columns, but the first has " +
+      if (a3m && row.columns != width)
+        refuse(row.line, "this row has " + std::to_string(row.columns) + " columns, but the first has " +
                              std::to_string(width) + ", so the rows are not aligned. Align them, or remove the row");
 
-    std::vector<uint8_t> tokens(depth * width);
-    std::vector<int64_t> filled(depth);
-    const uint8_t dropped = a3m ? kInsertion | kBlank : kBlank;
-    for (const auto& [row, letters, plain] : pieces_) {
-      uint8_t* const begin = tokens.data() + row * width;
-      uint8_t* out = begin + filled[row];
-      if (plain) {
-        out = std::transform(letters.begin(), letters.end(), out, plain_id);
-      } else {
-        for (const unsigned char c : letters)
-          if (!(kCodes[c] & dropped)) *out++ = kCodes[c] & ~kInsertion;
-      }
-      filled[row] = out - begin;
+    uint8_t* const tokens = tokens_.get();
+    const auto by_row = [](const Piece& a, const Piece& b) { return a.row < b.row; };
+    if (out_ - tokens != depth * width || !std::is_sorted(pieces_.begin(), pieces_.end(), by_row)) {
+      std::stable_sort(pieces_.begin(), pieces_.end(), by_row);
+      out_ = tokens;
+      for (const Piece& piece : pieces_) write(piece.letters, 0, !a3m);
     }
 
     std::vector<int64_t> kept;
@@ -112,31 +118,64 @@ class Rows {
       if (tokens[c] != protein::kGap) kept.push_back(c);
     const int64_t columns = kept.size();
     if (columns == 0) refuse(query.line, "the first row, the query, has no residue. Put the query first");
-    if (columns < width) {
-      for (int64_t r = 0; r < depth; ++r)
-        for (int64_t c = 0; c < columns; ++c) tokens[r * columns + c] = tokens[r * width + kept[c]];
-      tokens.resize(depth * columns);
-    }
-    return {depth, columns, std::move(tokens)};
+    for (int64_t r = 0; r < depth && columns < width; ++r)
+      for (int64_t c = 0; c < columns; ++c) tokens[r * columns + c] = tokens[r * width + kept[c]];
+    return {depth, columns, std::move(tokens_)};
   }
 
  private:
+  // Appends the letters' ids, and gives the number of insertions. It reads and writes up to kLanes past its own bytes.
+  int64_t write(Text letters, int64_t line, bool with_insertions) {
+    const char *at = letters.data(), *const stop = at + letters.size();
+    uint8_t* out = out_;
+    int64_t insertions = 0;
+    while (at < stop) {
+      Bytes bytes{};
+      end_ - at >= kLanes ? std::memcpy(&bytes, at, kLanes) : std::memcpy(&bytes, at, end_ - at);
+      const Bytes ids = to_ids(bytes);
+      std::memcpy(out, &ids, kLanes);
+      size_t plain = first_unusual(bytes);
+      if (plain == kLanes && stop - at >= kLanes) {
+        at += kLanes, out += kLanes;
+        continue;
+      }
+      plain = std::min<size_t>(plain, stop - at);
+      for (at += plain, out += plain; at < stop; ++at) {
+        const uint8_t c = *at;
+        const Kind kind = kKinds[c];
+        if (kind == kPlain) break;
+        if (kind == kOther)
+          refuse(line, (c > ' ' && c < 127 ? "'" + std::string(1, c) + "'" : "the byte " + std::to_string(c)) +
+                           " is neither a residue nor a gap. Remove it, or the row");
+        insertions += kind == kInsertion;
+        if (kind == kRareGap || (kind == kInsertion && with_insertions))
+          *out++ = c >= 'a' && c <= 'z' ? protein::id(c - 'a' + 'A') : protein::kGap;
+      }
+    }
+    out_ = out;
+    return insertions;
+  }
+
   struct Row {
-    int64_t line, length = 0, insertions = 0;
+    int64_t line, columns = 0, insertions = 0;
     bool stopped = false;
   };
-  std::vector<Row> rows_;
   struct Piece {
     size_t row;
     Text letters;
-    bool plain;
   };
+  const char* const end_;  // of the whole text
+  std::unique_ptr<uint8_t[]> tokens_;
+  uint8_t* out_;
+  std::vector<Row> rows_;
   std::vector<Piece> pieces_;
 };
 
 // Takes an alignment's lines in order.
 class Reader {
  public:
+  explicit Reader(Text whole) : rows_(whole) {}
+
   void take(Text raw, int64_t line) {
     const Text text = trim(raw);
     if (text.empty()) return seen_in_block_.clear();
@@ -160,7 +199,7 @@ class Reader {
     }
   }
 
-  std::optional<Alignment> finish() const { return rows_.size() ? std::optional(rows_.finish()) : std::nullopt; }
+  std::optional<Alignment> finish() { return rows_.size() ? std::optional(rows_.finish()) : std::nullopt; }
 
  private:
   void take_fasta(Text text, int64_t line) {
@@ -199,7 +238,7 @@ py::object parse_alignment(const py::bytes& data, int64_t line) {
   std::optional<Alignment> result;
   {
     py::gil_scoped_release released;
-    Reader reader;
+    Reader reader(rest);
     for (; !rest.empty(); ++line) {
       const size_t end = std::min(rest.find('\n'), rest.size());
       reader.take(rest.substr(0, end), line);
@@ -208,7 +247,24 @@ py::object parse_alignment(const py::bytes& data, int64_t line) {
     result = reader.finish();
   }
   if (!result) return py::none();
-  return to_array(std::move(result->tokens), {result->rows, result->columns});
+  uint8_t* const tokens = result->tokens.release();
+  const py::capsule owner(tokens, [](void* owned) { delete[] static_cast<uint8_t*>(owned); });
+  return Array<uint8_t>({result->rows, result->columns}, tokens, owner);
+}
+
+// Where each run of NUL bytes and each "//" line starts and stops, in order. They end an alignment.
+std::vector<std::pair<size_t, size_t>> find_ends(const py::bytes& data) {
+  const Text text = data;
+  std::vector<std::pair<size_t, size_t>> ends;
+  for (size_t at = 0; (at = text.find('\0', at)) != Text::npos; at = ends.back().second)
+    ends.push_back({at, std::min(text.find_first_not_of('\0', at), text.size())});
+  for (size_t at = 0; (at = text.find("//", at)) != Text::npos;) {
+    const size_t start = text.rfind('\n', at) + 1;
+    if ((at = text.find('\n', at)) != Text::npos && trim(text.substr(start, at - start)) == "//")
+      ends.push_back({start, at});
+  }
+  std::sort(ends.begin(), ends.end());
+  return ends;
 }
 
 // The rows to keep, in order. Identity is the share of a row's residues that a row kept before has too.
@@ -240,6 +296,7 @@ Array<int64_t> thin_rows(const Array<uint8_t>& rows, int64_t most, double min_co
 
 void bind_alignments(py::module_& module) {
   module.def("parse_alignment", &parse_alignment, py::arg("data"), py::arg("line"));
+  module.def("find_ends", &find_ends, py::arg("data"));
   module.def("thin_rows", &thin_rows, py::arg("rows"), py::arg("most"), py::arg("min_coverage"),
              py::arg("max_identity"));
 }

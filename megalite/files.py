@@ -9,11 +9,14 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from megalite.messages import UserError, require
+
+_SYNC_BYTES = 1 << 22
 
 
 def read_bytes(path: Path) -> bytes:
@@ -86,6 +89,23 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def write_behind(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
+    """A function that writes to `file`, while a thread brings what is written so far to the disk."""
+    with ThreadPoolExecutor(1) as pool:
+        syncing, synced = pool.submit(int), 0
+
+        def write(data: Any) -> None:
+            nonlocal syncing, synced
+            file.write(data)
+            if file.tell() - synced > _SYNC_BYTES and syncing.done():
+                syncing.result()  # the system reports a failed write only once
+                syncing, synced = pool.submit(os.fsync, file.fileno()), file.tell()
+
+        yield write
+        syncing.result()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -22,8 +22,8 @@ _START = re.compile(
     r"\s*(#.*STOCKHOLM|CLUSTAL|.{0,40}multiple sequence alignment"
     r"|(#.*\n\s*)*(>.*\n\s*[-.*A-Za-z]+[ \t]*(\n|\Z)|[-.A-Z]{10,}\s*(\Z|\n[-.A-Za-z]{10,}[ \t]*(\n|\Z))))"
 )
-_NUCLEOTIDES = [TOKENS.index(letter) for letter in "ACGTUN"]
-_NULS = re.compile(rb"\0+")
+_BLOCK = 1 << 22
+_BASES = bytes(map(TOKENS.index, "ACGTUN"))
 
 
 class Alignment(NamedTuple):
@@ -74,33 +74,23 @@ def _parse(source: Input, text: bytes, line: int) -> np.ndarray | UserError | No
 
 def _blocks(source: Input) -> Iterator[bytes]:
     """The file as UTF-8 with LF for line ends, in pieces that end where a line does."""
-    name, rest = marked_encoding(source.head), b""
-    decoder = codecs.getincrementaldecoder(name)("replace") if name else None
     with source.open() as file:
-        while block := file.read(1 << 20):
+        block, rest = file.read(_BLOCK), b""
+        name = marked_encoding(block)
+        decoder = codecs.getincrementaldecoder(name)("replace") if name else None
+        while block:
             block = rest + (decoder.decode(block).encode() if decoder else block)
             if b"\r" in block:
                 last = b"\r" * block.endswith(b"\r")  # its LF may be in the next block
                 block = block.removesuffix(last).replace(b"\r\n", b"\n").replace(b"\r", b"\n") + last
-            cut = max(block.rfind(b"\n"), block.rfind(b"\0")) + 1
+            cut = block.rfind(b"\n") + 1
+            cut = block.rfind(b"\0", cut) + 1 or cut
             if len(block) - cut > 1 << 26:
                 raise UserError(f"{source.path} has a line of over 64 MiB, so it is no alignment. Check the path.")
             yield block[:cut]
-            rest = block[cut:]
+            block, rest = file.read(_BLOCK), block[cut:]
     if rest:
         yield rest.removesuffix(b"\r") + b"\n"
-
-
-def _ends(block: bytes) -> Iterator[tuple[int, int]]:
-    """Where the NUL bytes and the `//` lines start and stop."""
-    found = [match.span() for match in _NULS.finditer(block)] if b"\0" in block else []
-    at = block.find(b"//") if b"/" in block else -1
-    while at >= 0:
-        start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
-        if stop >= 0 and block[start:stop].strip() == b"//":
-            found.append((start, stop))
-        at = block.find(b"//", stop) if stop >= 0 else -1
-    return iter(sorted(found))
 
 
 def _texts(source: Input) -> Iterator[tuple[int, bytes]]:
@@ -108,7 +98,7 @@ def _texts(source: Input) -> Iterator[tuple[int, bytes]]:
     parts, line = list[bytes](), 1
     for block in _blocks(source):
         begin = 0
-        for start, stop in _ends(block):
+        for start, stop in native.find_ends(block):
             yield line, (text := b"".join([*parts, block[begin:start]]))
             parts, line, begin = [], line + text.count(b"\n"), stop
         parts.append(block[begin:])
@@ -118,9 +108,9 @@ def _texts(source: Input) -> Iterator[tuple[int, bytes]]:
 
 
 def is_nucleic(rows: np.ndarray) -> bool:
-    letters = np.bincount(rows.ravel(), minlength=len(TOKENS))
-    residues, bases = letters.sum() - letters[GAP], letters[_NUCLEOTIDES]
-    return bool(residues >= 30 and bases.sum() >= 0.95 * residues and np.count_nonzero(bases) >= 4)
+    residues = rows.tobytes().translate(None, bytes([GAP]))
+    mostly_bases = len(residues.translate(None, _BASES)) <= 0.05 * len(residues)
+    return len(residues) >= 30 and mostly_bases and len(set(residues) & set(_BASES)) >= 4
 
 
 def thin(rows: np.ndarray, config: InputConfig) -> np.ndarray:

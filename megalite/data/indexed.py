@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from megalite.files import atomic_file, writing
+from megalite.files import atomic_file, write_behind, writing
 from megalite.messages import UserError
 
 FORMAT_VERSION = 1
@@ -127,11 +127,12 @@ def write_corpus(prefix: str, documents: Iterable[Document], vocab_size: int, de
         index, about, names, content = (
             stack.enter_context(atomic_file(Path(prefix + ending))) for ending in (".idx", ".json", ".names", ".bin")
         )
+        write = stack.enter_context(write_behind(content))
         for document in documents:
             for item in document.items:
                 if len(item) >= 2**31:
                     raise UserError(f"{document.name} has {len(item):,} tokens; an item holds under 2^31. Thin it.")
-                content.write(np.ascontiguousarray(item, dtype).data)
+                write(np.ascontiguousarray(item, dtype).data)
                 lengths.append(len(item))
             bounds.append(len(lengths))
             names.write(json.dumps(document.name).encode() + b"\n")

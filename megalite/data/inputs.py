@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import posixpath
 import shutil
 import sys
 import tarfile
@@ -16,7 +17,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 from megalite.messages import UserError, notice, require
@@ -46,21 +47,20 @@ class Input:
     keeps_ending: bool = False  # another input has the same name but for the ending
     spool: IO[bytes] | None = None  # the content of what can be read only once: a pipe, or a member of an archive
 
-    @property
-    def plain_name(self) -> PurePosixPath:
-        """The name without the ending that compression added."""
-        name = PurePosixPath(self.name)
-        return name.with_suffix("") if name.suffix.lower() in _COMPRESSED_ENDINGS else name
+    def _split_name(self) -> tuple[str, str]:
+        """Into its start and its ending, less the one that compression added."""
+        start, ending = posixpath.splitext(self.name)
+        return posixpath.splitext(start) if ending.lower() in _COMPRESSED_ENDINGS else (start, ending)
 
     @property
     def ending(self) -> str:
-        return self.plain_name.suffix.lower()
+        return self._split_name()[1].lower()
 
     @property
     def stem(self) -> str:
         """What its items are named after."""
-        plain = self.plain_name
-        return self.name if self.keeps_ending else str(plain.with_suffix("") if plain.suffix[1:2].isalpha() else plain)
+        start, ending = self._split_name()
+        return self.name if self.keeps_ending else start if ending[1:2].isalpha() else start + ending
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -118,8 +118,7 @@ def find_inputs(paths: Sequence[str], include: Sequence[str] | None = None) -> l
     found = []
     for path in dict.fromkeys(map(Path, paths)):
         if path.is_dir():
-            below = [Input(file, file.relative_to(path).as_posix(), True) for file in _walk(path, set())]
-            wanted = [one for one in below if _is_wanted(one.name, include) or _is_archive(one)]
+            wanted = [one for one in _walk(path, "", set()) if _is_wanted(one.name, include) or _is_archive(one)]
             if not wanted:
                 matching = f" that match --include {' '.join(include)}" if include else ""
                 raise UserError(f"the folder {path} holds no files{matching}. Check the path.")
@@ -144,20 +143,18 @@ def find_input(path: str) -> Input:
     return find_inputs([path])[0]
 
 
-def _walk(folder: Path, parents: set[Path]) -> list[Path]:
-    if folder.resolve() in parents:  # a link that leads back up
-        return []
+def _walk(folder: Path, prefix: str, parents: set[Path]) -> Iterator[Input]:
+    if (real := folder.resolve()) in parents:  # a link that leads back up
+        return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror}. Check its permissions.") from None
-    files = []
     for entry in entries:
         if entry.is_dir() and not entry.name.startswith("."):
-            files += _walk(Path(entry), parents | {folder.resolve()})
+            yield from _walk(folder / entry.name, f"{prefix}{entry.name}/", parents | {real})
         elif entry.is_file() or (entry.is_symlink() and not os.path.exists(entry)):  # a broken link is reported
-            files.append(Path(entry))
-    return files
+            yield Input(folder / entry.name, prefix + entry.name, True)
 
 
 def _is_archive(source: Input) -> bool:

@@ -54,6 +54,7 @@ def preprocess(
     """Write the dataset `prefix`, and count what was dropped, cut or unknown. `about` goes into its description."""
     tally, excluded, console = Counter[str](), _Exclusions(config.exclude), Console(stderr=True)
     files = track(inputs, "indexing", console=console, disable=not console.is_terminal or len(inputs) < 2)
+    workers = workers if workers > 1 else 0  # one is this thread
     if content == "alignments":
         results = map_ahead(lambda source: _alignments(source, config), unpack(files, config.include), workers)
     else:

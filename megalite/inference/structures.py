@@ -3,6 +3,7 @@
 import io
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -25,7 +26,9 @@ class Structures:
         )
         if not self.files:
             raise UserError(f"{', '.join(paths)} holds no {', '.join(_ENDINGS)} file. Check the path.")
-        self.by_name = {one.plain_name.stem.lower(): one for one in reversed(self.files)}
+        self.by_name = {
+            PurePosixPath(replace(one, keeps_ending=False).stem).name.lower(): one for one in reversed(self.files)
+        }
 
     def find(self, name: str) -> Input | None:
         """By the alignment's own name, or else by that of a folder that it lies in."""

@@ -101,6 +101,15 @@ def test_random_alignments_come_back_from_each_format_encoding_and_compression(f
         assert read(tmp_path / "file") == list(expected)
 
 
+def test_every_letter_and_gap_reads_alike_at_every_place_in_a_row(tmp_path):
+    plain = "ABCDEFGHIJKLMNOPQRSTUVWXYZ-_~"
+    for shift in range(33):
+        rows = ["W" * (shift + len(plain)), "W" * shift + plain, "W" * shift + " \t" + plain.lower()]
+        (tmp_path / "file").write_text("".join(f">row\n{row}\n" for row in rows).rstrip())
+        expected = "W" * shift + "ABCDEFGHIXKLMNOPQRSTUVWXYZ---"
+        assert read(tmp_path / "file") == [[rows[0], expected, expected]]
+
+
 def test_thinning_follows_its_rule():
     dice = np.random.default_rng(0)
     rows = dice.choice([5, 6, 30], (60, 12)).astype(np.uint8)
