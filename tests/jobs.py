@@ -35,12 +35,12 @@ def _rank_main(folder, environment, function, arguments):
 class Job:
     """`function(*arguments)` on each of `ranks` processes, in the environment that torchrun would give them."""
 
-    def __init__(self, ranks, function, *arguments):
+    def __init__(self, ranks, function, *arguments, port=None):
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         (self.folder / "log").touch()
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.store.port), "WORLD_SIZE": str(ranks)}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port or self.store.port), "WORLD_SIZE": str(ranks)}
         shared |= {"LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         self.processes = []
         for rank in map(str, range(ranks)):

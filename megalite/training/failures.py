@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -121,22 +122,31 @@ class Watch:
 
     def _watch(self) -> None:
         neighbour, pulse, silent = (self.rank + 1) % self.ranks, 0, 0
+        asker = futures.ThreadPoolExecutor(1)  # a call to a store that has fallen silent never returns
+
+        def ask() -> tuple[int, bool]:
+            self.store.add(f"pulse/{self.rank}", 1)
+            return self.store.add(f"pulse/{neighbour}", 0), self.store.check(["failures"])
+
         while not self.done.wait(0.5):
             if self.timeout and time.monotonic() - self.last_beat > self.timeout:
                 cause = f"timed out: no progress in {self.timeout / 60:g} minutes (--distributed-timeout-minutes)."
-                self._fail(lambda: f"{cause}\n{self._whereabouts()}")  # noqa: B023
+                self._fail_with_places(cause)
+            answer = asker.submit(ask)
+            if not any(futures.wait([answer], 0.5).done for _ in range(SILENT_POLLS)):
+                _give_up(_FIRST_NODE)
             try:
-                self.store.add(f"pulse/{self.rank}", 1)
-                before, pulse = pulse, self.store.add(f"pulse/{neighbour}", 0)
-                silent, failed = (silent + 1) * bool(self.timeout and pulse == before), self.store.check(["failures"])
+                before, (pulse, failed) = pulse, answer.result()
+                silent = silent + 1 if self.timeout and pulse == before else 0
             except RuntimeError:
                 failed = not self.done.wait(1.0)  # the store's host may just have finished first
             if failed:
                 self._fail(lambda: _FIRST_NODE)
             if silent > SILENT_POLLS:
-                self._fail(
-                    lambda: f"rank {neighbour} gave no sign of life for {SILENT_POLLS // 2} s.\n{self._whereabouts()}"
-                )
+                self._fail_with_places(f"rank {neighbour} gave no sign of life for {SILENT_POLLS // 2} s.")
+
+    def _fail_with_places(self, cause: str) -> NoReturn:
+        self._fail(lambda: f"{cause}\n{self._whereabouts()}")
 
     def _fail(self, describe: Callable[[], str], stack: traceback.StackSummary | None = None) -> NoReturn:
         """The first rank to come here speaks. The others wait for that, or the launcher might end it mid-sentence."""

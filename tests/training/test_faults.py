@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from megalite import get_args, read_history
@@ -21,7 +22,7 @@ from megalite.model import MSAStage
 from megalite.mpu.grid import Axis
 from megalite.mpu.random import current_micro_batch
 from megalite.training import failures
-from tests.jobs import curve, start, timeless, train
+from tests.jobs import Job, curve, run_script, start, timeless, train
 
 MSA, ENDLESS = "pretrain_msa.py", "--train-iters 100000"
 
@@ -186,6 +187,27 @@ def test_a_rank_that_falls_silent_ends_the_job_long_before_the_time_out(flags):
     job = start(MSA, flags, data=2, patch=freeze_rank_1).wait_for("no answer", 60)
     job.processes[1].kill()
     job.fails_with("rank 1 gave no sign of life")
+
+
+def host_a_store():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    print(f"ready at {store.port}", flush=True)
+    hang()
+
+
+def expect_quick_answers():
+    failures.SILENT_POLLS = 8
+
+
+def test_the_job_ends_when_the_node_with_its_store_falls_silent(flags):
+    host = Job(1, host_a_store).wait_for("ready at ")
+    try:
+        words, port = f"{flags} {ENDLESS} --device cpu".split(), host.output.split()[-1]
+        job = Job(2, run_script, MSA, words, expect_quick_answers, port=port).wait_for("iteration 2/")
+        os.kill(host.processes[0].pid, signal.SIGSTOP)
+        assert all(job.wait(40).statuses) and "lost contact with the job's first node" in job.output
+    finally:
+        host.kill()
 
 
 def exhaust_memory():
