@@ -95,7 +95,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_behind(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
     """A function that writes to `file`, while a thread brings what is written so far to the disk."""
     with ThreadPoolExecutor(1) as pool:
-        syncing, synced = pool.submit(int), 0
+        syncing, synced = pool.submit(lambda: None), 0
 
         def write(data: Any) -> None:
             nonlocal syncing, synced
@@ -108,9 +108,9 @@ def write_behind(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
         syncing.result()
 
 
-def write_text(path: Path, text: str) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     with atomic_file(path) as file:
-        file.write(text.encode())
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextmanager

@@ -15,11 +15,9 @@ from megalite.checkpoint.saver import write_checkpoint
 from megalite.checkpoint.tensors import TensorReader
 from megalite.config import Config
 from megalite.messages import UserError
-from megalite.model import AFTStage, BertStage, ClassifierStage, MSAStage
+from megalite.model import STAGES
 from megalite.mpu.grid import Axis, alone
 from megalite.mpu.shards import Held, Shard
-
-STAGES: dict[str, Any] = {stage.kind: stage for stage in (MSAStage, BertStage, AFTStage, ClassifierStage) if stage.kind}
 
 Weights = dict[str, Tensor]
 Names = Mapping[str, str]  # from a pattern for the start of our name to theirs, where {} is q, k or v
@@ -66,9 +64,8 @@ def to_theirs(weights: Weights, names: Names, heads: int, letters: tuple[str, ..
     for name, weight in weights.items():
         keys = _their_names(name, names, letters)
         parts = [one.flatten(0, 1) for one in weight.unflatten(0, (heads, 3, -1)).unbind(1)] if keys[1:] else [weight]
-        result |= {
-            key: part.clone(memory_format=torch.contiguous_format) for key, part in zip(keys, parts, strict=True)
-        }
+        for key, part in zip(keys, parts, strict=True):
+            result[key] = part.clone(memory_format=torch.contiguous_format)
     return result
 
 
@@ -77,7 +74,7 @@ def write_import(
 ) -> None:
     """A run with the weights alone, at iteration 0."""
     with alone(), torch.device("meta"):
-        model = STAGES[config.model_type or ""](config=config)
+        model = STAGES[config.model_type](config=config)
     held = []
     for name, wanted in model.named_parameters():
         keys, shape = _their_names(name, names, letters), tuple(wanted.shape)
@@ -91,7 +88,7 @@ def write_import(
         parts = [theirs[key].float() for key in keys]
         heads = [part.unflatten(0, (config.num_attention_heads, -1)) for part in parts] if keys[1:] else []
         weight = torch.stack(heads, 1).view(shape) if heads else parts[0].clone(memory_format=torch.contiguous_format)
-        held.append(Held(Shard(f"model.{name}", shape, (0,) * len(shape), shape), weight))
+        held.append(Held(Shard.whole(f"model.{name}", shape), weight))
     state = {"iteration": 0, "criterion": None, "model": model.describe(), "optimizer": None}
     state["recipe"] = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
     write_checkpoint(run, held, state | {"tokenizer": config.saved_tokenizer}, Axis())

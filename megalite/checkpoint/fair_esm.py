@@ -60,9 +60,8 @@ def import_fair_esm(path: Path, run: Path) -> None:
         raise UserError(
             f"{path} is not one of fair-esm's MSA Transformer files. For ESM-2, give its Hugging Face name."
         )
-    tensors = {
-        _swapped(re.sub(r"^encoder\.(sentence_encoder\.)?", "", name)): one for name, one in saved["model"].items()
-    }
+    prefix = re.compile(r"^encoder\.(sentence_encoder\.)?")
+    tensors = {_swapped(prefix.sub("", name)): tensor for name, tensor in saved["model"].items()}
     for name in _BY_TOKEN:
         if name in tensors and len(tensors[name]) == len(_ALPHABET):
             tensors[name] = tensors[name][_THEIR_IDS]
@@ -70,12 +69,9 @@ def import_fair_esm(path: Path, run: Path) -> None:
     tensors["msa_position_embedding"] = rows[0, :, 0].expand(-1, args["embed_dim"])  # the first release's is 1 wide
     flags = {ours: args[theirs] for ours, theirs in _SIZES.items()}
     flags |= {"max_row_embeddings": rows.shape[1], "fake_input": True, "padded_vocab_size": len(_ALPHABET)}
-    flags |= {
-        "max_length": args["max_positions"],
-        "max_tokens": 16384,
-        "saved_tokenizer": ProteinTokenizer().describe(),
-    }
-    write_import(run, Config(**flags, model_type="msa"), tensors, _NAMES, _LETTERS, str(path))
+    flags |= {"max_length": args["max_positions"], "max_tokens": 16384}
+    config = Config(**flags, model_type="msa", saved_tokenizer=ProteinTokenizer().describe())
+    write_import(run, config, tensors, _NAMES, _LETTERS, str(path))
     if _regression_file(path).exists():
         tensors |= load_torch_file(_regression_file(path))["model"]
     if (weights := tensors.get("contact_head.regression.weight")) is not None:

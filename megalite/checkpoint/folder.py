@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megalite.checkpoint.manifest import MANIFEST, STATE, find_damage
-from megalite.files import partial_name, write_text, writing
+from megalite.files import partial_name, write_file, writing
 from megalite.messages import UserError, notice
 from megalite.mpu.grid import Axis
 
@@ -54,7 +54,7 @@ def find_checkpoint(run: Path, ranks: Axis, ours: bool = False) -> Checkpoint | 
             fate = f"set aside as {_set_aside(bad).name}" if ours and ranks.rank == 0 else "passed over"
             notice(f"{damage}, so {bad.name} is {fate}.")
         if ours and ranks.rank == 0:
-            write_text(run / LATEST, f"{state['iteration']}\n")
+            write_file(run / LATEST, f"{state['iteration']}\n")
         return Checkpoint(path, state)
     if damaged:
         raise UserError(
@@ -97,7 +97,7 @@ def prune(run: Path, keep: int | None) -> None:
             del checkpoints[iteration]  # damaged, and so never deleted
     best = min((i for i in losses if losses[i] is not None), key=losses.__getitem__, default=None)
     if best is not None:
-        write_text(run / BEST, f"{best}\n")
+        write_file(run / BEST, f"{best}\n")
     for iteration in list(checkpoints)[:-keep] if keep else []:
         if iteration != best:
             path = checkpoints[iteration]

@@ -102,17 +102,14 @@ def import_hugging_face(source: str, run: Path) -> None:
     flags |= {ours: about.get(theirs, 0.1) for ours, theirs in _DROPOUTS.items()}
     flags["seq_length"] = min(1024, about["max_position_embeddings"])
     if family == "bert":
-        flags |= {
-            "num_tokentypes": about.get("type_vocab_size", 2),
-            "sentence_task": "nsp",
-        }  # a head that may be absent
+        flags["num_tokentypes"] = about.get("type_vocab_size", 2)
+        flags["sentence_task"] = "nsp"  # a head that may be absent
     else:
         flags |= {"bert_norm": "pre", "position_embedding_type": "rope", "num_tokentypes": 0}
         flags["token_dropout"] = about.get("token_dropout", False)
         flags["rotary_frequencies"] = next((one.tolist() for name, one in tensors.items() if "inv_freq" in name), None)
-    write_import(
-        run, Config(**flags, model_type="bert", saved_tokenizer=tokenizer), tensors, _names(family), _LETTERS, source
-    )
+    config = Config(**flags, model_type="bert", saved_tokenizer=tokenizer)
+    write_import(run, config, tensors, _names(family), _LETTERS, source)
 
 
 def why_not_exportable(model: dict[str, Any]) -> str | None:
@@ -149,10 +146,8 @@ def export_hugging_face(checkpoint: Checkpoint, folder: Path) -> None:
         about |= {"position_embedding_type": "rotary", "emb_layer_norm_before": False}
         about |= {"token_dropout": config.token_dropout, "mask_token_id": tokenizer.mask}
     if config.labels:
-        about |= {
-            "id2label": dict(enumerate(config.labels)),
-            "label2id": {one: i for i, one in enumerate(config.labels)},
-        }
+        about["id2label"] = dict(enumerate(config.labels))
+        about["label2id"] = {label: index for index, label in enumerate(config.labels)}
     files = tokenizer_files(tokenizer, config.seq_length, segments=family == "bert")
     files["config.json"] = json.dumps(about, indent=1).encode()
     tensors = to_theirs(weights, _names(family), config.num_attention_heads, _LETTERS)

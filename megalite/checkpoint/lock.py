@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from megalite.files import write_text, writing
+from megalite.files import write_file, writing
 from megalite.messages import UserError, notice
 
 BEAT_SECONDS, PATIENCE_SECONDS = 1.0, 8.0
@@ -32,7 +32,7 @@ class FolderLock:
                     file.write(self.text)
             except FileExistsError:
                 self._wait_for_silence()
-                write_text(self.path, self.text)
+                write_file(self.path, self.text)
                 time.sleep(0.2)  # of two jobs that take over at once, the earlier learns here that it lost
         self.check()
         Thread(target=self._beat, name="megalite-lock", daemon=True).start()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,9 @@ from megalite.mpu.grid import Axis
 MANIFEST, STATE = "manifest.json", "state.json"
 
 
-def describe_files(paths: Iterable[Path]) -> dict[str, dict[str, Any]]:
-    entries = {}
-    for path in paths:
-        with path.open("rb") as file:
-            entries[path.name] = {
-                "bytes": path.stat().st_size,
-                "sha256": hashlib.file_digest(file, "sha256").hexdigest(),
-            }
-    return entries
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
 
 def find_damage(folder: Path, ranks: Axis) -> str | None:
@@ -48,6 +41,6 @@ def _find_my_damage(folder: Path, ranks: Axis) -> str | None:
             return f"{path} is missing"
         if (size := path.stat().st_size) != sizes[name]:
             return f"{path} has {size:,} bytes instead of {sizes[name]:,}"
-        if describe_files([path]).get(name) != listed[name]:
+        if describe_file(path) != listed[name]:
             return f"{path} has changed since it was written"
     return None

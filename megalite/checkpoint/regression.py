@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megalite.checkpoint.folder import Checkpoint
-from megalite.files import read_json, write_text
+from megalite.files import read_json, write_file
 from megalite.messages import UserError
 
 FORMAT_VERSION = 1
@@ -19,7 +19,7 @@ class Regression:
     fitted_on: list[str] | None = field(default_factory=list)  # None where nothing was fitted
 
     def save(self, run: Path, iteration: int) -> None:
-        write_text(_path(run, iteration), json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}))
+        write_file(_path(run, iteration), json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}))
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Regression":

@@ -8,9 +8,9 @@ from threading import Thread
 from typing import Any
 
 from megalite.checkpoint.folder import FORMAT_VERSION, LATEST, checkpoint_path, prune
-from megalite.checkpoint.manifest import MANIFEST, STATE, describe_files
+from megalite.checkpoint.manifest import MANIFEST, STATE, describe_file
 from megalite.checkpoint.tensors import write_tensors
-from megalite.files import partial_name, sync_folder, write_text, writing
+from megalite.files import partial_name, sync_folder, write_file, writing
 from megalite.messages import UserError
 from megalite.mpu.grid import Axis
 from megalite.mpu.shards import Held
@@ -24,20 +24,20 @@ def write_checkpoint(
     partial = ranks.gather_objects(partial_name(final))[0]
     try:
         with writing(final):
-            parts = ranks.gather_objects(describe_files(write_tensors(partial, held, ranks)))
+            mine = {path.name: describe_file(path) for path in write_tensors(partial, held, ranks)}
+            parts = ranks.gather_objects(mine)
             if ranks.rank == 0:
                 files = {name: entry for part in parts for name, entry in part.items()}
                 if not all((partial / name).exists() for name in files):
                     raise UserError(f"rank 0 cannot see the other ranks' files in {run}. Use a shared file system.")
-                write_text(partial / STATE, json.dumps({"version": FORMAT_VERSION, **state}, indent=1))
-                write_text(
-                    partial / MANIFEST, json.dumps({"files": files | describe_files([partial / STATE])}, indent=1)
-                )
+                write_file(partial / STATE, json.dumps({"version": FORMAT_VERSION, **state}, indent=1))
+                files[STATE] = describe_file(partial / STATE)
+                write_file(partial / MANIFEST, json.dumps({"files": files}, indent=1))
                 sync_folder(partial)
                 may_commit()
                 partial.rename(final)
                 sync_folder(run)
-                write_text(run / LATEST, f"{state['iteration']}\n")
+                write_file(run / LATEST, f"{state['iteration']}\n")
     except UserError:
         shutil.rmtree(partial, ignore_errors=True)
         raise

@@ -131,5 +131,5 @@ class TensorReader:
         """One whole tensor."""
         shape = self.shapes[name]
         tensor = torch.empty(shape, dtype=self.stored[name].properties.dtype)
-        self.read_into([Held(Shard(name, shape, (0,) * len(shape), shape), tensor)])
+        self.read_into([Held(Shard.whole(name, shape), tensor)])
         return tensor

@@ -11,7 +11,7 @@ from megalite.checkpoint.regression import Regression
 from megalite.cli.models import add_model_arguments, load, options
 from megalite.config.flags import Parser, add_flags
 from megalite.data.alignments import Alignment, find_alignments
-from megalite.files import atomic_file, csv_text, write_text
+from megalite.files import atomic_file, csv_text, write_file
 from megalite.inference.contacts import RANGES, TOPS, mutual_information, precision, ranked_pairs
 from megalite.inference.msa import Limits
 from megalite.inference.pictures import draw_contacts
@@ -62,13 +62,12 @@ def run(args: Namespace) -> None:
         with atomic_file(Path(f"{stem}.npy")) as array, atomic_file(Path(f"{stem}.png")) as image:
             np.save(array, scores)
             image.write(picture)
-            write_text(Path(f"{stem}.csv"), csv_text(rows))
+            write_file(Path(f"{stem}.csv"), csv_text(rows))
         written += 1
         if truth is not None:
             maps = scores, mutual_information(alignment.rows)
-            judged[alignment.name] = np.array(
-                [[precision(one, truth, r, TOPS[t]) for r, t in _FIGURES] for one in maps]
-            )
+            figures = [[precision(one, truth, reach, TOPS[top]) for reach, top in _FIGURES] for one in maps]
+            judged[alignment.name] = np.array(figures)
     print(f"wrote the .npy, .csv and .png of {count(written, 'alignment')} to {args.output}")
     if judged:
         _summarize(judged, Regression.of(model.checkpoint).fitted_on or [], args.output)
@@ -84,12 +83,11 @@ def _summarize(judged: dict[str, np.ndarray], fitted_on: list[str], folder: Path
         header = [f"{who}{reach} {top}" for who in ("", "MI ") for reach, top in _FIGURES]
         rows = [[name, name in seen, *figures.round(4).ravel()] for name, figures in judged.items()]
         rows += [] if mean is None else [["mean", "", *mean.round(4).ravel()]]
-        write_text(path := folder / "precision.summary.csv", csv_text([["name", "fitted on", *header], *rows]))
+        write_file(path := folder / "precision.summary.csv", csv_text([["name", "fitted on", *header], *rows]))
         print(f"wrote each protein's precision to {path}")
     title, shown = next(iter(judged.items())) if len(judged) == 1 else (f"mean of {len(fair)}", mean)
     if shown is not None:
-        print(
-            f"precision, {title} (in brackets: mutual information with APC)\n{'':8}" + "".join(f"{t:>16}" for t in TOPS)
-        )
+        print(f"precision, {title} (in brackets: mutual information with APC)")
+        print(" " * 8 + "".join(f"{top:>16}" for top in TOPS))
         for reach, (ours, theirs) in zip(RANGES, shown.reshape(2, len(RANGES), -1).swapaxes(0, 1), strict=True):
             print(f"{reach:8}" + "".join(f"{a:8.3f} ({b:.3f})" for a, b in zip(ours, theirs, strict=True)))

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from megalite.cli.models import add_model_arguments, load, options
 from megalite.config.flags import Parser, add_flags
+from megalite.data.entries import sound
 from megalite.data.inputs import find_input
-from megalite.data.text import sound_lines
+from megalite.data.text import read_lines
 from megalite.inference.generation import Sampling
 
 
@@ -34,7 +35,7 @@ def run(args: Namespace) -> None:
     model, sampling = load(args, "aft"), options(args, Sampling)
     prompts: Iterable[str] = _typed() if args.prompt is None else [args.prompt]
     if args.prompts:
-        prompts = [line for _, line in sound_lines(find_input(args.prompts), args.encoding)]
+        prompts = [line for _, line in sound(read_lines(find_input(args.prompts), args.encoding))]
     for number, prompt in enumerate(prompts):
         for piece in model.stream(prompt, **sampling | ({"seed": args.seed + number} if "seed" in sampling else {})):
             print(piece.replace("\n", "\\n") if args.prompts else piece, end="", flush=True)

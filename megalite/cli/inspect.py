@@ -41,13 +41,10 @@ def _describe_checkpoint(run: Path) -> None:
     state, shapes = checkpoint.state, TensorReader(checkpoint.path).shapes
     parameters = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("model."))
     size = sum(file.stat().st_size for file in checkpoint.path.iterdir())
+    flags = {name: value for name, value in state["model"]["flags"].items() if name != "rotary_frequencies"}
     facts = {
         "model": f"{state['model']['kind'] or 'custom'}, {count(parameters, 'parameter')}",
-        "flags": ", ".join(
-            f"{flag_name(name)} {value}"
-            for name, value in state["model"]["flags"].items()
-            if name != "rotary_frequencies"
-        ),
+        "flags": ", ".join(f"{flag_name(name)} {value}" for name, value in flags.items()),
         "task": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in state["model"]["task"].items()),
         "tokenizer": state["tokenizer"] and restore_tokenizer(state["tokenizer"]),
     }

@@ -17,9 +17,8 @@ def add_arguments(parser: Parser) -> None:
 def run(args: Namespace) -> None:
     prefixes = []
     for path in args.input:
-        found = [str(index)[:-4] for index in sorted(Path(path).glob("*.idx"))] or list(
-            filter(None, [find_prefix(path)])
-        )
+        within = [str(index.with_suffix("")) for index in sorted(Path(path).glob("*.idx"))]
+        found = [prefix] if (prefix := find_prefix(path)) else within
         if not found:
             raise UserError(f"{path} is no dataset, and holds none. Check the path.")
         prefixes += found

@@ -53,9 +53,8 @@ def run(args: Namespace) -> None:
         )
     best = fitting[0][1]
     flags = [f"{flag_name(name)} {getattr(best, name)}" for name in _SIZES if getattr(best, name) > 1]
-    print(
-        f"the first is: {' '.join(flags + [flag_name(name) for name in _SWITCHES if getattr(best, name)]) or 'no flag'}"
-    )
+    flags += [flag_name(name) for name in _SWITCHES if getattr(best, name)]
+    print(f"the first is: {' '.join(flags) or 'no flag'}")
 
 
 def _model(args: Namespace) -> Config:
@@ -77,12 +76,7 @@ def _seconds(layout: Config, cost: Cost, gpus_per_node: int) -> float:
     """Half of the gradients' reduction is taken to hide behind the backward pass."""
     inner = layout.tensor_model_parallel_size * layout.context_parallel_size
     spans = {"tensor": 1, "context": inner, "data": inner * layout.data_parallel_size, "pipeline": layout.world_size}
-    times = {
-        kind: size / (WITHIN_NODE if spans[kind] <= gpus_per_node else BETWEEN_NODES)
-        for kind, size in cost.sent.items()
-    }
-    return (
-        (cost.flops / FLOPS + times["tensor"] + times["context"]) / (1 - cost.idle)
-        + times["pipeline"]
-        + times["data"] / 2
-    )
+    speeds = {kind: WITHIN_NODE if span <= gpus_per_node else BETWEEN_NODES for kind, span in spans.items()}
+    times = {kind: size / speeds[kind] for kind, size in cost.sent.items()}
+    busy = cost.flops / FLOPS + times["tensor"] + times["context"]
+    return busy / (1 - cost.idle) + times["pipeline"] + times["data"] / 2

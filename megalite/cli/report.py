@@ -2,7 +2,6 @@
 
 import base64
 import html
-import io
 import os
 from argparse import Namespace
 from itertools import cycle
@@ -10,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from megalite.config.flags import Parser
-from megalite.files import atomic_file
-from megalite.messages import UserError, require
+from megalite.files import write_file
+from megalite.messages import UserError
 from megalite.metrics import read_history
+from megalite.plots import new_figure, render
 
 Curve = dict[int, float]  # by iteration
 Run = dict[tuple[str, str], Curve]  # by metric and split
@@ -46,12 +46,8 @@ def run(args: Namespace) -> None:
     known = list(dict.fromkeys(metric for curves in runs.values() for metric, _ in curves))
     for metric in set(args.metrics or []) - set(known):
         raise UserError(f"--metrics {metric}: no run has it. They have: {', '.join(known)}.")
-    picture = io.BytesIO()
-    _draw(runs, args.metrics or known).savefig(
-        picture, format="png" if kind == "html" else kind, dpi=120, bbox_inches="tight"
-    )
-    with atomic_file(output) as file:
-        file.write(_page(runs, picture.getvalue()).encode() if kind == "html" else picture.getvalue())
+    picture = render(_draw(runs, args.metrics or known), "png" if kind == "html" else kind)
+    write_file(output, _page(runs, picture) if kind == "html" else picture)
     print(f"wrote {output}")
 
 
@@ -67,12 +63,10 @@ def _read(folder: str) -> Run:
 
 
 def _draw(runs: dict[str, Run], metrics: list[str]) -> Any:
-    require("matplotlib", "plots").rcParams["text.parse_math"] = False  # names are the user's, dollar signs and all
-    figure_type = require("matplotlib.figure", "plots").Figure
     compared = len(runs) > 1 and "loss" in metrics[0]
     columns = min(3, panels := len(metrics) + compared)
     rows = -(-panels // columns)
-    figure = figure_type(figsize=(4.4 * columns, 3.2 * rows + 0.5), layout="constrained")
+    figure = new_figure(4.4 * columns, 3.2 * rows + 0.5)
     axes = [figure.add_subplot(rows, columns, place + 1, xlabel="iteration") for place in range(panels)]
     first, handles = next(iter(runs.values())).get((metrics[0], "train"), {}), []
     for number, (curves, dashes) in enumerate(zip(runs.values(), cycle(["-", "--", "-.", ":"]))):

@@ -7,9 +7,10 @@ import numpy as np
 
 from megalite.cli.models import add_model_arguments, load, options, with_progress
 from megalite.config.flags import Parser, add_flags
+from megalite.data.entries import sound
 from megalite.data.inputs import find_input
 from megalite.data.tables import Table, as_number, key
-from megalite.files import atomic_file, csv_text, write_text
+from megalite.files import csv_text, write_file
 from megalite.inference.msa import Limits, mutant_score, read_alignment
 from megalite.inference.mutants import Change, Mismatch, Mutant, likely_offset, parse_mutant, spearman
 from megalite.inference.pictures import draw_variants
@@ -41,14 +42,13 @@ def run(args: Namespace) -> None:
     for place in logs:  # one pass gives all of a position's substitutions
         grid[:, place] = [mutant_score([Change(alignment.query[place], place, new)], logs) for new in _LETTERS]
     if logs:
-        with atomic_file(args.output.with_suffix(".png")) as file:
-            file.write(draw_variants(alignment.name, grid, _LETTERS, alignment.query, 1 + args.offset))
+        picture = draw_variants(alignment.name, grid, _LETTERS, alignment.query, 1 + args.offset)
+        write_file(args.output.with_suffix(".png"), picture)
     if "score" in map(key, header):
         notice("the table has a column score already: it is kept as input_score.")
     header = ["input_score" if key(name) == "score" else name for name in header]
-    write_text(
-        args.output, csv_text([[*header, "score"], *([*row, f"{x:.6f}"] for row, x in zip(rows, scores, strict=True))])
-    )
+    scored = ([*row, f"{score:.6f}"] for row, score in zip(rows, scores, strict=True))
+    write_file(args.output, csv_text([[*header, "score"], *scored]))
     print(f"scored {count(len(rows), 'mutant')} at {count(len(logs), 'position')}, into {args.output} and its .png")
     if measured and (known := ~np.isnan(measured[1])).sum() > 1:
         print(f"Spearman with {measured[0]}: {spearman(scores[known], measured[1][known]):.3f} over {known.sum():,}")
@@ -60,12 +60,8 @@ def _singles(query: str, offset: int) -> tuple[list[str], list[list[str]], list[
 
 
 def _read(args: Namespace, query: str) -> tuple[list[str], list[list[str]], list[Mutant]]:
-    table, lines = Table(find_input(args.mutants), args.encoding, _MUTANTS), []
-    for line in table.lines():
-        if isinstance(line, UserError):
-            raise line
-        lines.append(line)
-    if not lines:
+    table = Table(find_input(args.mutants), args.encoding, _MUTANTS)
+    if not (lines := list(sound(table.lines()))):
         raise UserError(f"{args.mutants} has no mutant below its header. Add some, or drop --mutants.")
     header = table.header or ["mutant", *(f"column {number}" for number in range(2, table.width + 1))]
     column, mutants = next(list(map(key, header)).index(name) for name in _MUTANTS if name in map(key, header)), []

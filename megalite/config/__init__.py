@@ -46,10 +46,8 @@ def parse_args(
         chosen.pop("train_iters", None)
     if chosen.keys() & {"bf16", "fp16", "fp32"}:
         defaults |= {"bf16": False, "fp16": False, "fp32": False}
-    values = defaults | chosen
-    values.update(
-        given=frozenset(chosen), world_size=int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
-    )
+    ranks = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
+    values: dict[str, Any] = defaults | chosen | {"given": frozenset(chosen), "world_size": ranks}
     config = Config(**{name: value for name, value in values.items() if name in known})
     vars(config).update({name: value for name, value in values.items() if name not in known})
     return config

@@ -41,6 +41,11 @@ class Config(
         self._check_paths()
         self._derived: set[str] = set()
         self._derive()
+        if self.attention_save:  # an evaluation of every item, one at a time
+            if self.num_layers_per_virtual_pipeline_stage:
+                notice("--attention-save runs the plain pipeline: --num-layers-per-virtual-pipeline-stage is not read.")
+            self.skip_train, self.eval_iters, self.micro_batch_size = True, None, 1
+            self.num_layers_per_virtual_pipeline_stage = None
 
     @property
     def replica_size(self) -> int:
@@ -62,11 +67,6 @@ class Config(
         each, stages = self.num_layers_per_virtual_pipeline_stage, self.pipeline_model_parallel_size
         if each is None:
             return 1
-        if self.attention_save:
-            notice(
-                "--attention-save runs the plain pipeline, so --num-layers-per-virtual-pipeline-stage has no effect."
-            )
-            return 1
         flag = f"--num-layers-per-virtual-pipeline-stage {each}"
         if stages == 1 or self.num_layers % (each * stages):
             raise UserError(
@@ -83,7 +83,7 @@ class Config(
 
     @property
     def trains(self) -> bool:
-        return not (self.skip_train or self.attention_save)
+        return not self.skip_train
 
     def adopt(self, saved: Mapping[str, Any]) -> None:
         """Take a checkpoint's settings wherever the user gave none."""

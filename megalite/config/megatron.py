@@ -51,6 +51,10 @@ _UNSUPPORTED = {
 }
 
 
+def _why(name: str, reasons: dict[str, str]) -> str | None:
+    return next((why for why, names in reasons.items() if name in names.split()), None)
+
+
 def translate(argv: Sequence[str], known: Collection[str]) -> list[str]:
     """The command line in our own flags. One that the script defines itself is left alone."""
     result, dropping = [], False
@@ -59,11 +63,7 @@ def translate(argv: Sequence[str], known: Collection[str]) -> list[str]:
         if not word.startswith("--"):
             result += [] if dropping else [word]
             continue
-        reasons = [
-            next((why for why, names in table.items() if name in names.split()), None)
-            for table in (_NEEDLESS, _UNSUPPORTED)
-        ]
-        needless, unsupported = (None, None) if name in known else reasons
+        needless, unsupported = (None, None) if name in known else (_why(name, _NEEDLESS), _why(name, _UNSUPPORTED))
         if unsupported:
             raise UserError(f"Megatron's {name} is not supported: {unsupported}. Drop the flag.")
         if dropping := bool(needless):

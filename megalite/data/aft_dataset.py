@@ -11,7 +11,7 @@ from megalite.config import Config, get_args
 from megalite.data.generated import generate_text
 from megalite.data.helpers import native
 from megalite.data.indexed import Corpus
-from megalite.data.samples import Mixture, Order, Packed, Samples, pack_tokens, padded
+from megalite.data.samples import Mixture, Order, Packed, Samples, pack_tokens, pad_sample, unpadded
 from megalite.data.sources import cached_array, tokenizer_of
 from megalite.data.splits import Datasets, build_splits, megatron_config
 from megalite.keys import derive_key
@@ -24,7 +24,7 @@ class AFTSamples(Samples):
     weights: np.ndarray | None = None  # of each token's loss, under a frequency penalty
 
     def __init__(self, corpus: Corpus, documents: range, order: Order, config: Config, num_items: int) -> None:
-        super().__init__(num_items, f"{corpus.fingerprint}[{documents.start}:{documents.stop}]")
+        super().__init__(num_items, corpus.fingerprint_of(documents))
         self.corpus, self.order, self.config, self.tokenizer = corpus, order, config, tokenizer_of(config)
 
     def run(self, index: int) -> tuple[np.ndarray, int]:
@@ -44,19 +44,12 @@ class AFTSamples(Samples):
         return ("lm loss",) if self.weights is None else ("penalized loss",)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        (tokens, first), length = self.run(index), self.config.seq_length
-        labels = padded(tokens[1:], length, -1)
-        labels[: first - 1] = -1
-        return {
-            "tokens": padded(tokens[:-1], length, self.tokenizer.pad),
-            "labels": labels,
-            "loss_mask": (labels >= 0).astype(np.int64),
-            "padding_mask": (np.arange(length) < len(tokens) - 1).astype(np.int64),
-        }
+        tokens, first = self.run(index)
+        labels = np.where(np.arange(1, len(tokens)) >= first, tokens[1:], -1)
+        return pad_sample({"tokens": tokens[:-1]}, labels, self.config.seq_length, self.tokenizer.pad)
 
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
-        tokens, labels = ([one[name][one["padding_mask"] > 0] for one in samples] for name in ("tokens", "labels"))
-        packed = pack_tokens({"tokens": tokens}, labels)
+        packed = pack_tokens({"tokens": unpadded(samples, "tokens")}, unpadded(samples, "labels"))
         packed.counts = dict.fromkeys(("lm loss", "accuracy", *self.losses), len(packed["scored"]))
         if self.weights is not None:
             packed.tensors["weights"] = torch.from_numpy(self.weights[packed["labels"].numpy()])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalite.config.schema import InputConfig
+from megalite.data.entries import sound
 from megalite.data.helpers import native
 from megalite.data.inputs import Input, find_inputs, unpack
 from megalite.data.text import head_text, marked_encoding
@@ -53,11 +54,9 @@ def find_alignments(paths: Sequence[str]) -> Iterator[Alignment]:
     """Those in files, folders and archives. The first fault is raised."""
     found, unique = False, unique_names()
     for source in unpack(find_inputs(paths)):
-        for result in read_alignments(source) if not source.in_folder or looks_like_alignment(source) else []:
-            if isinstance(result, UserError):
-                raise result
+        if not source.in_folder or looks_like_alignment(source):
             found = True
-            yield result._replace(name=unique(result.name))
+            yield from (Alignment(unique(name), rows) for name, rows in sound(read_alignments(source)))
     if not found:
         raise UserError(f"there is no alignment in {', '.join(paths)}. Check the path.")
 

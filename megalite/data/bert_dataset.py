@@ -13,7 +13,7 @@ from megalite.data.generated import generate_text
 from megalite.data.helpers import native
 from megalite.data.indexed import Corpus
 from megalite.data.readers import MOST_SEGMENTS
-from megalite.data.samples import Order, Packed, Samples, pack_tokens, padded
+from megalite.data.samples import Order, Packed, Samples, pack_tokens, pad_sample, unpadded
 from megalite.data.sources import cached_array, tokenizer_of
 from megalite.data.splits import Datasets, build_splits, megatron_config
 from megalite.messages import UserError, count, notice
@@ -26,9 +26,8 @@ def frame(
     runs: Sequence[np.ndarray], segments: np.ndarray | None, tokenizer: Tokenizer
 ) -> tuple[np.ndarray, np.ndarray]:
     """`[CLS] A [SEP]` or `[CLS] A [SEP] B [SEP]`, and each token's segment: its run's number, unless given."""
-    tokens = np.concatenate(
-        [[tokenizer.cls], *(part for run in runs for part in (run, [tokenizer.sep]))], dtype=np.int64
-    )
+    closed = (part for run in runs for part in (run, [tokenizer.sep]))
+    tokens = np.concatenate([[tokenizer.cls], *closed], dtype=np.int64)
     if segments is not None:
         return tokens, np.concatenate([[0], segments, segments[-1:]], dtype=np.int64)
     return tokens, (np.arange(len(tokens)) > len(runs[0]) + 1).astype(np.int64)
@@ -51,7 +50,7 @@ class BertSamples(Samples):
         if self.room < 2:
             raise UserError(f"--seq-length {config.seq_length} leaves no room beside [CLS] and [SEP]. Raise it.")
         self.kinds, self.ordinary = _mask_kinds(tokenizer, config.whole_word_masking), np.array(tokenizer.ordinary)
-        fingerprint = f"{corpus.fingerprint}[{documents.start}:{documents.stop}]"
+        fingerprint = corpus.fingerprint_of(documents)
         bounds = corpus.bounds[documents.start : documents.stop + 1]
         self.spans: np.ndarray | None = None
         if corpus.content in ("text", "sentences"):
@@ -95,16 +94,8 @@ class BertSamples(Samples):
             tokens, labels = native.mask_tokens(tokens, *masking)
         except ValueError as error:
             raise UserError(f"{self.corpus.label}, {self.name(index)}: {error}. Check the tokenizer flags.") from None
-        labels = padded(labels, length, -1)
-        return {
-            "text": padded(tokens, length, self.tokenizer.pad),
-            "types": padded(types, length, 0),
-            "labels": labels,
-            "loss_mask": (labels >= 0).astype(np.int64),
-            "padding_mask": (np.arange(length) < len(tokens)).astype(np.int64),
-            "is_random": label,
-            "truncated": int(len(tokens) == length),
-        }
+        sample = pad_sample({"text": tokens, "types": types}, labels, length, self.tokenizer.pad)
+        return sample | {"is_random": label, "truncated": int(len(tokens) == length)}
 
     def _body(self, place: int, dice: random.Random) -> Body:
         corpus = self.corpus
@@ -143,18 +134,14 @@ class BertSamples(Samples):
 
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
         """`scored` has the masked tokens and then, for a second task, each sample's `[CLS]`."""
-        lengths = [int(sample["padding_mask"].sum()) for sample in samples]
-        tokens, types, labels = (
-            [sample[name][:length] for sample, length in zip(samples, lengths, strict=True)]
-            for name in ("text", "types", "labels")
-        )
+        tokens, types, labels = (unpadded(samples, name) for name in ("text", "types", "labels"))
         packed = pack_tokens({"tokens": tokens, "types": types}, labels)
         scored = packed["scored"]
         packed.tensors["hidden"] = (packed["tokens"][scored] == self.tokenizer.mask).float()
         packed.counts = dict.fromkeys(("lm loss", "masked accuracy"), len(scored))
         packed.counts["mask-only loss"] = int(packed["hidden"].sum())
         if self.config.sentence_task:
-            packed.tensors["scored"] = torch.cat([scored, torch.tensor([0, *lengths[:-1]]).cumsum(0)])
+            packed.tensors["scored"] = torch.cat([scored, torch.tensor([0, *map(len, tokens[:-1])]).cumsum(0)])
             packed.tensors["is_random"] = torch.tensor([sample["is_random"] for sample in samples])
             packed.counts |= dict.fromkeys(("sentence loss", "sentence accuracy"), len(samples))
         return packed

@@ -3,7 +3,6 @@
 import hashlib
 import random
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 
 from megalite.config import Config
 from megalite.data.bert_dataset import frame, latest_visits, settle_segments
+from megalite.data.entries import each, sound, without_bad
 from megalite.data.examples import Example, read_examples
 from megalite.data.generated import generated_text, topic_of
 from megalite.data.preprocess import encode_texts
@@ -22,7 +22,7 @@ from megalite.data.sources import tokenizer_of
 from megalite.data.splits import SPLITS, Datasets, split_documents
 from megalite.data.survey import given_tokenizer, learn_tokenizer
 from megalite.keys import derive_key
-from megalite.messages import UserError, count, is_rank_0, notice
+from megalite.messages import UserError, count, notice
 from megalite.tokenizer import ProteinTokenizer, Tokenizer, build_tokenizer, tokenizer_type
 
 
@@ -39,26 +39,16 @@ def encode_examples(
 ) -> Iterator[Encoded]:
     """A text over `room` keeps its start, or with --keep-ends both ends. A record keeps its latest visits."""
     tokenizer, cut, unknown, total = tokenizer_of(config), 0, 0, 0
-    for example in examples:
-        ids = example if isinstance(example, UserError) else _encode(example.record, config)
-        if isinstance(ids, UserError):
-            if not config.skip_bad:
-                raise ids
-            if is_rank_0():
-                print(f"skipped: {ids}", file=sys.stderr)
-            continue
-        assert isinstance(example, Example)
+    entries = each(lambda example: (example, _encode(example.record, config)), examples)
+    for example, ids in without_bad(entries, Counter()) if config.skip_bad else sound(entries):
         record, segments = example.record, None
         cut, unknown, total = cut + (len(ids) > room), unknown + int(np.sum(ids == tokenizer.unk)), total + len(ids)
         if record.numbers:
             segments = np.array(record.numbers[0])
             ids, segments = ids[(start := latest_visits(segments, room)) :], segments[start:]
         elif len(ids) > room:
-            ids = (
-                np.concatenate([ids[: room - room // 2], ids[len(ids) - room // 2 :]])
-                if config.keep_ends
-                else ids[:room]
-            )
+            of_end = room // 2 if config.keep_ends else 0
+            ids = np.concatenate([ids[: room - of_end], ids[len(ids) - of_end :]])
         yield Encoded(record.name, record.place, *frame([ids], segments, tokenizer), example.label)
     if cut:
         kept = "both ends" if config.keep_ends else "the start, or a record's latest visits"
@@ -67,17 +57,16 @@ def encode_examples(
         notice(f"{origin}: {unknown:,} of {count(total, 'token')} are unknown to {tokenizer}.")
 
 
-def _encode(record: Record, config: Config) -> np.ndarray | UserError:
-    tokenizer, text = tokenizer_of(config), record.texts[0]
-    if isinstance(items := encode_texts(record, [text], tokenizer), UserError):
-        return items
-    if not len(items[0]):
-        return UserError(f"{record.place}: the sequence is empty. Fill it in, or remove the example.")
-    if isinstance(tokenizer, ProteinTokenizer) and tokenizer.unk in items[0]:
-        return UserError(f"{record.place}: this is no protein sequence. Mend it, or name the --text-column.")
+def _encode(record: Record, config: Config) -> np.ndarray:
+    tokenizer = tokenizer_of(config)
+    (ids,) = encode_texts(record, record.texts, tokenizer)
+    if not len(ids):
+        raise UserError(f"{record.place}: the sequence is empty. Fill it in, or remove the example.")
+    if isinstance(tokenizer, ProteinTokenizer) and tokenizer.unk in ids:
+        raise UserError(f"{record.place}: this is no protein sequence. Mend it, or name the --text-column.")
     if record.numbers and 0 < (config.num_tokentypes or 0) <= max(record.numbers[0]):
-        return UserError(f"{record.place}: it has more segments than the model's {config.num_tokentypes}.")
-    return items[0]
+        raise UserError(f"{record.place}: it has more segments than the model's {config.num_tokentypes}.")
+    return ids
 
 
 def pack_examples(examples: Sequence[Encoded], pooling: str) -> Packed:
@@ -120,10 +109,8 @@ class LabelledSamples(Samples):
         return len(self[index]["example"].tokens)
 
     def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
-        packed, labels = (
-            pack_examples([one["example"] for one in samples], self.pooling),
-            [one["label"] for one in samples],
-        )
+        packed = pack_examples([one["example"] for one in samples], self.pooling)
+        labels = [one["label"] for one in samples]
         packed.tensors["labels"] = torch.tensor(labels)
         if self.weights is not None:
             packed.tensors["weights"] = torch.from_numpy(self.weights[labels])
@@ -152,12 +139,11 @@ def build_datasets(config: Config) -> Datasets:
     paths = [config.train_data_path or config.data_path, config.valid_data_path, config.test_data_path]
     read = [list(read_examples(one, config, labelled=True)) if one else [] for one in paths]
     read[0] = read[0] if any(paths) else list(_generated())
-    records = [one.record for part in read for one in part if isinstance(one, Example)]
+    records = [one.record for part in read for one in without_bad(part)]
     if config.tokenizer is None and not config.saved_tokenizer:
         config.tokenizer = tokenizer_for([record.texts[0] for record in records[: len(read[0])]], config)
-    settle_segments(
-        config, MOST_SEGMENTS + 1 if config.num_tokentypes is None and any(r.numbers for r in records) else 0
-    )
+    segmented = config.num_tokentypes is None and any(record.numbers for record in records)
+    settle_segments(config, MOST_SEGMENTS + 1 if segmented else 0)
     parts = [
         list(encode_examples(part, config, config.seq_length - 2, (path or ["the generated data"])[0]))
         for part, path in zip(read, paths, strict=True)

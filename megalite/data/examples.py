@@ -9,10 +9,11 @@ from itertools import chain, islice
 from typing import Any
 
 from megalite.config import Config
+from megalite.data.entries import each, without_bad
 from megalite.data.inputs import Input, find_inputs, unpack
-from megalite.data.readers import Record, as_text, coded_record, read_sequences
+from megalite.data.readers import Record, as_text, coded_record, read_sequences, texts_of
 from megalite.data.tables import TABLE_ENDINGS, Row, Table, is_json, key, read_rows
-from megalite.data.text import head_text, read_lines
+from megalite.data.text import filled_lines, head_text
 from megalite.messages import UserError, notice
 
 _TEXTS, _LABELS = ("sequence", "text", "sentence", "seq", "input_ids", "visits"), ("label", "class", "target", "labels")
@@ -31,14 +32,17 @@ Examples = Iterator[Example | UserError]
 def read_examples(paths: Sequence[str], config: Config, labelled: bool) -> Examples:
     """In the files' order. An example with no id gets its number."""
     number = 0
+
+    def completed(example: Example) -> Example:
+        if labelled and not example.label:
+            raise UserError(f"{example.record.place}: it has no label. Add one, or remove it.")
+        example.record.name = example.record.name or str(number + 1)
+        return example
+
     for source in unpack(find_inputs(paths, config.include), config.include):
-        for example in _read(source, config, labelled):
-            if isinstance(example, Example):
-                example.record.name = example.record.name or str(number + 1)
-                if labelled and not example.label:
-                    example = UserError(f"{example.record.place}: it has no label. Add one, or remove it.")
+        for entry in each(completed, _read(source, config, labelled)):
             number += 1
-            yield example
+            yield entry
     if not number:
         raise UserError(f"{', '.join(paths)} holds no example. Check the path.")
 
@@ -47,28 +51,18 @@ def _read(source: Input, config: Config, labelled: bool) -> Examples:
     head, chosen = head_text(source), [name for name in (config.text_column, config.label_column) if name]
     names = [name for name in (*chosen, *_TEXTS, *_LABELS, *_IDS) if not name.isdecimal()]
     if re.match(r"\s*([;#].*\n\s*)*>", head) and source.ending not in TABLE_ENDINGS:
-        return (
-            one if isinstance(one, UserError) else _from_fasta(one, config, labelled)
-            for one in read_sequences(source, config)
-        )
+        return each(lambda record: _from_fasta(record, config, labelled), read_sequences(source, config))
     if is_json(source):
         return _from_rows(read_rows(source, config.encoding, ()), config, labelled, None)
     first = head.lstrip().partition("\n")[0]
     has_header = set(map(key, re.split("[,;]", first))) & set(map(key, names))
     if not (labelled or has_header or source.ending in TABLE_ENDINGS or "\t" in first):
-        return _from_lines(source, config)
+        lines = filled_lines(source, config.encoding)
+        return each(lambda line: Example(Record(f"{source.path}, line {line[0]}", "", [line[1]]), None), lines)
     table = Table(source, config.encoding, names)
-    if table.header is None and table.width > 1:
+    if not table.header and table.width > 1:
         _find_unknown_header(table)
     return _from_rows(table.rows(), config, labelled, table)
-
-
-def _from_lines(source: Input, config: Config) -> Examples:
-    for line in read_lines(source, config.encoding):
-        if isinstance(line, UserError):
-            yield line
-        elif line[1].strip():
-            yield Example(Record(f"{source.path}, line {line[0]}", "", [line[1]]), None)
 
 
 def _from_fasta(record: Record, config: Config, labelled: bool) -> Example:
@@ -85,9 +79,7 @@ def _from_fasta(record: Record, config: Config, labelled: bool) -> Example:
 
 def _find_unknown_header(table: Table) -> None:
     """A first row of words is a header if, in a column of a few repeated values, it has one that never comes again."""
-    (number, first), *rest = [line for line in islice(table.lines(), 5000) if not isinstance(line, UserError)] or [
-        (0, [])
-    ]
+    (number, first), *rest = list(without_bad(islice(table.lines(), 5000))) or [(0, [])]
     if not all(re.fullmatch(r"([^\W\d][\w ]{0,30})?", cell) for cell in first):
         return
     for place, cell in enumerate(first):
@@ -100,21 +92,15 @@ def _find_unknown_header(table: Table) -> None:
 
 def _from_rows(rows: Iterator[Row | UserError], config: Config, labelled: bool, table: Table | None) -> Examples:
     head = list(islice(rows, 1000))
-    sample = [row for row in head if isinstance(row, Row)]
+    sample = list(without_bad(head))
     text, label, name = _columns(sample, config, labelled, table) if sample else ("", None, None)
-    for row in chain(head, rows):
-        if isinstance(row, UserError):
-            yield row
-            continue
-        fields = row.fields
-        identity = as_text(fields.get(name or "")) or ""
-        if text in ("visits", "input_ids") and not table:
-            record = coded_record(row, identity)
-        elif (value := as_text(fields.get(text))) is None:
-            record = UserError(f"{row.place}: its {text} is not text. Mend it, or remove it.")
-        else:
-            record = Record(row.place, identity, [value])
-        yield record if isinstance(record, UserError) else Example(record, _label(fields.get(label or "")))
+
+    def example(row: Row) -> Example:
+        identity, coded = as_text(row.fields.get(name or "")) or "", text in ("visits", "input_ids") and not table
+        record = coded_record(row, identity) if coded else Record(row.place, identity, texts_of(row, [text]))
+        return Example(record, _label(row.fields.get(label or "")))
+
+    return each(example, chain(head, rows))
 
 
 def _label(value: Any) -> str | None:
@@ -129,14 +115,12 @@ def _columns(
     rows: list[Row], config: Config, labelled: bool, table: Table | None
 ) -> tuple[str, str | None, str | None]:
     """Which fields are the text, the label and the id."""
-    columns = [name for name in rows[0].fields if any(row.fields.get(name) != "" for row in rows)] or list(
-        rows[0].fields
-    )
+    every = list(rows[0].fields)
+    columns = [name for name in every if any(row.fields.get(name) != "" for row in rows)] or every
     place = f"{table.source.path}, line {table.header_line or rows[0].number}" if table else rows[0].place
     has = f"it has {', '.join(columns)}" + " and no header" * bool(table and not table.header)
 
     def find(given: str | None, usual: Iterable[str], flag: str) -> str | None:
-        every = list(rows[0].fields)
         if given and key(given) in every:
             return key(given)
         if given and given.isdecimal() and 0 < int(given) <= len(every):

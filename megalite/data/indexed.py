@@ -73,6 +73,9 @@ class Corpus:
         start, last = (int(self.offsets[item]) // self.tokens.itemsize for item in (first, stop - 1))
         return self.tokens[start : last + int(self.lengths[stop - 1])]
 
+    def fingerprint_of(self, documents: range) -> str:
+        return f"{self.fingerprint}[{documents.start}:{documents.stop}]"
+
     def name(self, document: int) -> str:
         return json.loads(self._names[document]) if document < len(self._names) else f"item_{document}"
 

@@ -47,19 +47,19 @@ class Input:
     keeps_ending: bool = False  # another input has the same name but for the ending
     spool: IO[bytes] | None = None  # the content of what can be read only once: a pipe, or a member of an archive
 
-    def _split_name(self) -> tuple[str, str]:
+    def split_name(self) -> tuple[str, str]:
         """Into its start and its ending, less the one that compression added."""
         start, ending = posixpath.splitext(self.name)
         return posixpath.splitext(start) if ending.lower() in _COMPRESSED_ENDINGS else (start, ending)
 
     @property
     def ending(self) -> str:
-        return self._split_name()[1].lower()
+        return self.split_name()[1].lower()
 
     @property
     def stem(self) -> str:
         """What its items are named after."""
-        start, ending = self._split_name()
+        start, ending = self.split_name()
         return self.name if self.keeps_ending else start if ending[1:2].isalpha() else start + ending
 
     @contextmanager

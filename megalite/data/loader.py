@@ -87,15 +87,15 @@ class Loader:
     def _build(self, samples: range) -> Batch:
         dataset = self.dataset
         alone = isinstance(dataset, Samples) and dataset.one_per_call and not dataset.packed
-        size = 1 if alone or self.config.attention_save else self.config.micro_batch_size
+        size = 1 if alone else self.config.micro_batch_size
         weighed = isinstance(dataset, Samples) and (self.replicas > 1 or len(samples) > size > 1)
         hands = deal(samples, [dataset.cost(index) if weighed else 1 for index in samples], self.replicas)
         mine, longest, shortest = hands[self.replica], hands[0], hands[-1]
-        cuts = [slice(start, start + size) for start in range(0, len(mine), size)]
-        return Batch(
-            samples,
-            [MicroBatch(mine[cut], len(longest[cut]) == len(shortest[cut]), self._collate(mine[cut])) for cut in cuts],
-        )
+        micro_batches = []
+        for cut in (slice(start, start + size) for start in range(0, len(mine), size)):
+            in_step = len(longest[cut]) == len(shortest[cut])
+            micro_batches.append(MicroBatch(mine[cut], in_step, self._collate(mine[cut])))
+        return Batch(samples, micro_batches)
 
     def _collate(self, indices: Sequence[int]) -> Any:
         dataset = self.dataset

@@ -47,7 +47,7 @@ class MSASamples(Samples):
             self.items = fitting
         else:
             self.max_length, self.mask_prob = min(config.max_length, config.max_tokens), config.mask_prob
-        super().__init__(len(self.items), f"{corpus.fingerprint}[{documents.start}:{documents.stop}]")
+        super().__init__(len(self.items), corpus.fingerprint_of(documents))
         if self.items:
             self[0]  # data of another kind fails here, before any training
 

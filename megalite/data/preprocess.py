@@ -1,9 +1,9 @@
 """Raw files to an indexed dataset. Its bytes do not depend on the number of workers."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -13,12 +13,13 @@ from rich.progress import track
 
 from megalite.config.flags import flag_name
 from megalite.config.schema import InputConfig
-from megalite.data.alignments import read_alignments, thin, to_item
+from megalite.data.alignments import Alignment, read_alignments, thin, to_item
+from megalite.data.entries import SKIP_HINT, each, sound, without_bad
 from megalite.data.indexed import Document, write_corpus
 from megalite.data.inputs import Input, find_input, unpack
 from megalite.data.readers import MOST_SEGMENTS, Record
-from megalite.data.survey import belongs, read_all, skippable
-from megalite.data.text import sound_lines, split_sentences
+from megalite.data.survey import belongs, read_all
+from megalite.data.text import read_lines, split_sentences
 from megalite.data.threads import map_ahead
 from megalite.messages import UserError, notice
 from megalite.tokenizer import Tokenizer
@@ -59,17 +60,13 @@ def preprocess(
         results = map_ahead(lambda source: _alignments(source, config), unpack(files, config.include), workers)
     else:
         records = _chunks(read_all(files, content, config, tally))
-        results = map_ahead(lambda chunk: _encode(chunk, content, tokenizer, config), records, workers)
+        encode = partial(_encode, content=content, tokenizer=tokenizer, config=config)
+        results = map_ahead(lambda chunk: list(each(encode, chunk)), records, workers)
 
     def documents() -> Iterator[Document]:
-        written = 0
-        for result in chain.from_iterable(results):
-            if isinstance(result, UserError):
-                if not config.skip_bad:
-                    raise skippable(result)
-                print(f"skipped: {result}", file=sys.stderr)
-                tally["bad records or files left out"] += 1
-            elif result.document and excluded.has(result.document.name):
+        entries, written = chain.from_iterable(results), 0
+        for result in without_bad(entries, tally) if config.skip_bad else sound(entries, SKIP_HINT):
+            if result.document and excluded.has(result.document.name):
                 tally["items left out by --exclude"] += 1
             else:
                 tally.update(result.counts)
@@ -103,7 +100,7 @@ class _Exclusions:
     """A name matches an item's whole name, or any part of it between slashes or bars, whatever the case."""
 
     def __init__(self, path: str | None) -> None:
-        lines = [line.strip() for _, line in sound_lines(find_input(path))] if path else []
+        lines = [line.strip() for _, line in sound(read_lines(find_input(path)))] if path else []
         headers = [line[1:].split()[0] for line in lines if line.startswith(">") and line[1:].strip()]
         self.names = {name.lower() for name in headers or lines if name and not name.startswith("#")}
         self.used: set[str] = set()
@@ -118,17 +115,16 @@ class _Exclusions:
 
 
 def _alignments(source: Input, config: InputConfig) -> Results:
+    def thinned(alignment: Alignment) -> Done:
+        rows = thin(alignment.rows, config)
+        return Done(Document(alignment.name, [to_item(rows)]), {"rows thinned out": len(alignment.rows) - len(rows)})
+
     def results() -> Iterator[Done | UserError]:
         try:
-            if not belongs(source, "alignments", config):
+            if belongs(source, "alignments", config):
+                yield from each(thinned, read_alignments(source))
+            else:
                 yield Done(None, {"files of other kinds left out": 1})
-                return
-            for one in read_alignments(source):
-                if isinstance(one, UserError):
-                    yield one
-                else:
-                    rows = thin(one.rows, config)
-                    yield Done(Document(one.name, [to_item(rows)]), {"rows thinned out": len(one.rows) - len(rows)})
         except UserError as error:
             yield error
 
@@ -147,29 +143,23 @@ def _chunks(records: Iterable[Record | UserError]) -> Iterator[list[Record | Use
     yield chunk
 
 
-def _encode(chunk: list[Record | UserError], content: str, tokenizer: Tokenizer, config: InputConfig) -> Results:
-    return [one if isinstance(one, UserError) else _encode_one(one, content, tokenizer, config) for one in chunk]
-
-
-def encode_texts(record: Record, texts: Sequence[Any], tokenizer: Tokenizer) -> list[np.ndarray] | UserError:
+def encode_texts(record: Record, texts: Sequence[Any], tokenizer: Tokenizer) -> list[np.ndarray]:
     if not isinstance(tokenizer, NullTokenizer) and any(isinstance(text, list) and text for text in texts):
         if not isinstance(texts[0][0], str):
-            return UserError(f"{record.place}: it holds ids. Use --tokenizer-type NullTokenizer with --vocab-size.")
+            raise UserError(f"{record.place}: it holds ids. Use --tokenizer-type NullTokenizer with --vocab-size.")
         if not isinstance(tokenizer, ListTokenizer):
-            return UserError(f"{record.place}: it holds codes, which {tokenizer.kind} would split. Use the type Codes.")
+            raise UserError(f"{record.place}: it holds codes, which {tokenizer.kind} would split. Use the type Codes.")
     try:
         return [np.array(ids, np.int32) for ids in tokenizer.tokenize_many([text or "" for text in texts])]
     except ValueError as error:
-        return UserError(f"{record.place}: {error}.")
+        raise UserError(f"{record.place}: {error}.") from None
 
 
-def _encode_one(record: Record, content: str, tokenizer: Tokenizer, config: InputConfig) -> Done | UserError:
+def _encode(record: Record, content: str, tokenizer: Tokenizer, config: InputConfig) -> Done:
     texts, is_text = record.texts, content == "text"
     if is_text and config.split_sentences and isinstance(texts[0], str):
         texts = texts[0].splitlines() if isinstance(tokenizer, NullTokenizer) else split_sentences(texts[0])
-    if isinstance(items := encode_texts(record, texts, tokenizer), UserError):
-        return items
-    items = [item for item in items if len(item) or not is_text]
+    items = [item for item in encode_texts(record, texts, tokenizer) if len(item) or not is_text]
     if not items or not all(map(len, items)):
         return Done(None, {f"empty {'pairs' if len(items) == 2 else 'records'} dropped": 1})
     if is_text and config.append_eod:

@@ -7,9 +7,10 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 from megalite.config.schema import InputConfig
+from megalite.data.entries import each, sound
 from megalite.data.inputs import Input
 from megalite.data.tables import TABLE_ENDINGS, Row, is_json, key, read_rows
-from megalite.data.text import LONGEST_TEXT, head_text, read_lines, sound_lines
+from megalite.data.text import LONGEST_TEXT, head_text, read_lines
 from megalite.messages import UserError, notice
 
 MOST_SEGMENTS = 1000
@@ -36,29 +37,30 @@ def is_table(source: Input) -> bool:
 
 def read_documents(source: Input, config: InputConfig) -> Records:
     if not (is_json(source) or is_table(source)):
-        yield from _plain_documents(source, config)
-        return
+        return _plain_documents(source, config)
     names = [key(name) for name in config.json_keys or ["text"]]
-    for row in read_rows(source, config.encoding, names):
-        if isinstance(row, UserError):
-            yield row
-            continue
+
+    def document(row: Row) -> Record:
         chosen = ["input_ids"] if not config.json_keys and "input_ids" in row.fields else names
-        values = [row.fields.get(name) for name in chosen]
-        if error := _missing(row, chosen, "Name the right ones with --json-keys"):
-            yield error
-        elif len(values) == 1 and isinstance(values[0], list) and not any(isinstance(one, str) for one in values[0]):
-            yield Record(row.place, _name(source, row), values)
-        else:
-            yield _with_texts(row, _name(source, row), chosen, joined=True)
+        ids = row.fields.get(chosen[0])
+        if len(chosen) == 1 and isinstance(ids, list) and not any(isinstance(one, str) for one in ids):
+            return Record(row.place, _name(source, row), [ids])
+        texts = texts_of(row, chosen, "Name the right ones with --json-keys")
+        return Record(row.place, _name(source, row), ["\n\n".join(filter(None, texts))])
+
+    return each(document, read_rows(source, config.encoding, names))
 
 
-def _missing(row: Row, names: Sequence[str], mend: str) -> UserError | None:
+def texts_of(row: Row, names: Sequence[str], mend: str = "Add it") -> list[str]:
+    texts = []
     for name in names:
         if name not in row.fields:
             has = "no header" if "1" in row.fields else ", ".join(list(row.fields)[:12]) or "no key"
-            return UserError(f"{row.place}: there is no {name} (it has {has}). {mend}.")
-    return None
+            raise UserError(f"{row.place}: there is no {name} (it has {has}). {mend}.")
+        if (text := as_text(row.fields[name])) is None:
+            raise UserError(f"{row.place}: its {name} is not text. Mend it, or remove the record.")
+        texts.append(text)
+    return texts
 
 
 def _name(source: Input, row: Row) -> str:
@@ -72,13 +74,6 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, int | float) and not isinstance(value, bool):
         value = str(value)
     return "" if value is None else _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else None
-
-
-def _with_texts(row: Row, name: str, keys: Sequence[str], joined: bool) -> Record | UserError:
-    texts = [as_text(row.fields[one]) for one in keys]
-    if None in texts:
-        return UserError(f"{row.place}: its {keys[texts.index(None)]} is not text. Mend it, or remove the record.")
-    return Record(row.place, name, ["\n\n".join(filter(None, texts))] if joined else texts)
 
 
 def _plain_documents(source: Input, config: InputConfig) -> Records:
@@ -110,36 +105,31 @@ def _plain_documents(source: Input, config: InputConfig) -> Records:
 
 def read_sequences(source: Input, config: InputConfig) -> Records:
     """FASTA. A record's name is its whole header."""
-    record, parts = None, list[str]()
-    for number, line in _then_end(source, config):
-        if line.startswith(">"):
-            if record:
-                yield _sequence(record, "".join(parts))
-            record, parts = Record(f"{source.path}, line {number}", line[1:].strip(), []), []
+    return each(_sequence, _fasta_records(source, config))
+
+
+def _fasta_records(source: Input, config: InputConfig) -> Iterator[Record]:
+    record = None
+    for number, line in sound(read_lines(source, config.encoding)):
+        if (line := line.strip()).startswith(">"):
+            yield from [record] if record else []
+            record = Record(f"{source.path}, line {number}", line[1:].strip(), [])
         elif line and not line.startswith((";", "#")):
             if record is None:
                 raise UserError(f"{source.path}, line {number}: FASTA starts with a >name line. Add one.")
-            parts.append("".join(line.split()))
+            record.texts += line.split()
+    yield from [record] if record else []
 
 
-def _then_end(source: Input, config: InputConfig) -> Iterator[tuple[int, str]]:
-    yield from ((number, line.strip()) for number, line in sound_lines(source, config.encoding))
-    yield 0, ">"
-
-
-def _sequence(record: Record, letters: str) -> Record | UserError:
-    if wrong := re.search(r"[^-.A-Za-z]", letters := letters.removesuffix("*")):
-        return UserError(f"{record.place}: this sequence has {wrong[0]!r}, which is no residue. Mend it, or remove it.")
-    record.texts = [letters.replace("-", "").replace(".", "")]
-    return record
+def _sequence(record: Record) -> Record:
+    if wrong := re.search(r"[^-.A-Za-z]", letters := "".join(record.texts).removesuffix("*")):
+        raise UserError(f"{record.place}: this sequence has {wrong[0]!r}, which is no residue. Mend it, or remove it.")
+    return Record(record.place, record.name, [letters.replace("-", "").replace(".", "")])
 
 
 def read_pairs(source: Input, config: InputConfig) -> Records:
-    for row in read_rows(source, config.encoding, _PAIR):
-        if isinstance(row, UserError):
-            yield row
-        else:
-            yield _missing(row, _PAIR, "Add it") or _with_texts(row, _name(source, row), _PAIR, joined=False)
+    rows = read_rows(source, config.encoding, _PAIR)
+    return each(lambda row: Record(row.place, _name(source, row), texts_of(row, _PAIR)), rows)
 
 
 def read_parallel(prompts: Input, replies: Input, config: InputConfig) -> Records:
@@ -162,7 +152,7 @@ def read_cornell(sources: Iterable[Input], config: InputConfig) -> Records:
     """The Cornell Movie-Dialogs corpus's own two files. Each line of a conversation is the prompt of the next."""
     said, talks = {}, []
     for source in sources:
-        for number, line in sound_lines(source, config.encoding):
+        for number, line in sound(read_lines(source, config.encoding)):
             fields = (line + " ").split(CORNELL, 4)
             if len(fields) == 5 and fields[0].startswith("L"):
                 said[fields[0]] = fields[4].strip()
@@ -180,25 +170,24 @@ def read_cornell(sources: Iterable[Input], config: InputConfig) -> Records:
 
 
 def read_records(source: Input, config: InputConfig) -> Records:
-    for row in read_rows(source, config.encoding, ()):
-        record = row if isinstance(row, UserError) else coded_record(row, _name(source, row))
-        if isinstance(row, Row) and isinstance(record, Record):
-            label = row.fields.get("label")
-            if label not in (None, 0, 1, "0", "1"):
-                record = UserError(f"{row.place}: its label is neither 0 nor 1. Mend it, or remove the record.")
-            else:
-                record.numbers.append([] if label is None else [int(label)])
-        yield record
+    def labelled(row: Row) -> Record:
+        record, label = coded_record(row, _name(source, row)), row.fields.get("label")
+        if label not in (None, 0, 1, "0", "1"):
+            raise UserError(f"{row.place}: its label is neither 0 nor 1. Mend it, or remove the record.")
+        record.numbers.append([] if label is None else [int(label)])
+        return record
+
+    return each(labelled, read_rows(source, config.encoding, ()))
 
 
-def coded_record(row: Row, name: str) -> Record | UserError:
+def coded_record(row: Row, name: str) -> Record:
     """The codes of `visits` or `input_ids`, and the segment of each. No message quotes them."""
     if "visits" in row.fields:
         visits = row.fields["visits"]
         if not isinstance(visits, list) or not all(
             isinstance(visit, list) and all(type(code) in (str, int) for code in visit) for visit in visits
         ):
-            return UserError(f'{row.place}: its visits are no lists of codes. Write them as in [["E11.9"], ["I10"]].')
+            raise UserError(f'{row.place}: its visits are no lists of codes. Write them as in [["E11.9"], ["I10"]].')
         visits = [visit for visit in visits if visit]
         kept = visits[-MOST_SEGMENTS:]
         codes = [(as_text(code) or "").strip() for visit in kept for code in visit]
@@ -206,10 +195,10 @@ def coded_record(row: Row, name: str) -> Record | UserError:
         return Record(row.place, name, [codes], [segments], cut=len(kept) < len(visits))
     ids = row.fields.get("input_ids")
     if not isinstance(ids, list):
-        return UserError(f"{row.place}: it has no list of visits or input_ids. Add one, or remove the record.")
+        raise UserError(f"{row.place}: it has no list of visits or input_ids. Add one, or remove the record.")
     segments = row.fields.get("segment_ids", [0] * len(ids))
     if not isinstance(segments, list) or len(segments) != len(ids):
-        return UserError(f"{row.place}: its segment_ids are not as many as its input_ids. Give one for each.")
+        raise UserError(f"{row.place}: its segment_ids are not as many as its input_ids. Give one for each.")
     if not all(type(segment) is int and 0 <= segment <= MOST_SEGMENTS for segment in segments):
-        return UserError(f"{row.place}: a segment id is no whole number from 0 to {MOST_SEGMENTS}. Renumber them.")
+        raise UserError(f"{row.place}: a segment id is no whole number from 0 to {MOST_SEGMENTS}. Renumber them.")
     return Record(row.place, name, [ids], [segments])

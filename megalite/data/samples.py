@@ -47,10 +47,18 @@ def pack_tokens(parts: Mapping[str, Sequence[np.ndarray]], labels: Sequence[np.n
     return Packed(tensors, [one.shape for one in parts["tokens"]], {})
 
 
-def padded(values: np.ndarray, length: int, filler: int) -> np.ndarray:
-    result = np.full(length, filler, np.int64)
-    result[: len(values)] = values
-    return result
+def pad_sample(parts: Mapping[str, np.ndarray], labels: np.ndarray, length: int, pad: int) -> dict[str, Any]:
+    """Megatron's form of a sequence. The first of `parts` is its tokens."""
+    fillers, sample = [pad, *[0] * (len(parts) - 1), -1], {}
+    for (name, values), filler in zip({**parts, "labels": labels}.items(), fillers, strict=True):
+        sample[name] = np.full(length, filler, np.int64)
+        sample[name][: len(values)] = values
+    masks = {"loss_mask": sample["labels"] >= 0, "padding_mask": np.arange(length) < len(labels)}
+    return sample | {name: mask.astype(np.int64) for name, mask in masks.items()}
+
+
+def unpadded(samples: Sequence[dict[str, Any]], name: str) -> list[np.ndarray]:
+    return [sample[name][sample["padding_mask"] > 0] for sample in samples]
 
 
 class Samples(ABC):

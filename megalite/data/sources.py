@@ -21,7 +21,7 @@ from megalite.data.indexed import FORMAT_VERSION, Corpus, find_prefix, open_corp
 from megalite.data.inputs import Input, find_inputs
 from megalite.data.preprocess import describe_tally, preprocess
 from megalite.data.survey import given_tokenizer, learn_tokenizer, make_tokenizer, survey
-from megalite.files import atomic_file, read_json, write_text, writing
+from megalite.files import atomic_file, read_json, write_file, writing
 from megalite.messages import UserError, count, notice
 from megalite.tokenizer import ProteinTokenizer, Tokenizer, build_tokenizer, restore_tokenizer, tokenizer_type
 from megalite.tokenizer.fast import read_vocabulary
@@ -147,7 +147,7 @@ def _choose_tokenizer(config: Config) -> Tokenizer:
             with suppress(UserError):
                 return restore_tokenizer(read_json(path.with_suffix(".json")))
             tokenizer = make_tokenizer(inputs, survey(inputs, config, kind, bool(config.model_type)), config)
-            write_text(path.with_suffix(".json"), json.dumps(tokenizer.describe()))
+            write_file(path.with_suffix(".json"), json.dumps(tokenizer.describe()))
             return tokenizer
     if config.model_type is None:
         return ProteinTokenizer()

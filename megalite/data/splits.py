@@ -61,14 +61,14 @@ def build_splits(
         orders = [Order(derive_key(config.seed, split, i), training) for i in range(len(share) + 1)]
         made = [make(corpus, documents, order) for (corpus, documents, _), order in zip(share, orders, strict=False)]
         parts = [part for part in made if part.num_items]
-        weights = [
-            weight for (*_, weight), part in zip(share, made, strict=True) if weight and training and part.num_items
-        ]
+        weights = [weight for (*_, weight), part in zip(share, made, strict=True) if weight and part.num_items]
         if made and not parts and not config.attention_save:
             if split == "train" or "split" in config.given or any(separate[1:]):
                 raise UserError(f"the {split} split has no sample: {made[0].why_empty}.")
             notice(f"there is no {split} set: {made[0].why_empty}.")
-        dataset = Mixture(parts, weights, orders[-1]) if len(parts) > 1 else parts[0] if parts else None
+        dataset = parts[0] if parts else None
+        if len(parts) > 1:
+            dataset = Mixture(parts, weights if training else [], orders[-1])
         if dataset is not None:
             dataset.size, dataset.packed = max(size, dataset.num_items), packed
         datasets.append(dataset)

@@ -12,10 +12,11 @@ from typing import Any
 from megalite.config.schema import InputConfig, TokenizerConfig
 from megalite.data import readers
 from megalite.data.alignments import looks_like_alignment
+from megalite.data.entries import SKIP_HINT, sound, without_bad
 from megalite.data.indexed import find_prefix, open_corpus
 from megalite.data.inputs import Input, find_input, unpack
 from megalite.data.readers import Record
-from megalite.data.tables import Row, Table, is_json, key, read_rows
+from megalite.data.tables import Table, is_json, key, read_rows
 from megalite.data.text import head_text, is_binary
 from megalite.files import read_json
 from megalite.messages import UserError, notice
@@ -44,21 +45,17 @@ def content_of(source: Input, config: InputConfig) -> str | None:
     if not (is_json(source) or readers.is_table(source)):
         return "text" if source.ending in _TEXT_ENDINGS or not source.in_folder or config.include else None
     if is_json(source):
-        rows = islice(read_rows(source, config.encoding, ()), 20)
-        fields = next((set(row.fields) for row in rows if isinstance(row, Row)), set())
+        rows = without_bad(islice(read_rows(source, config.encoding, ()), 20))
+        fields = next((set(row.fields) for row in rows), set())
     else:
-        fields = set(map(key, Table(source, config.encoding, ["prompt", "reply", "text"]).header or []))
+        fields = set(map(key, Table(source, config.encoding, ["prompt", "reply", "text"]).header))
     if config.json_keys:
         return "text"
     if "visits" in fields or ("input_ids" in fields and fields & {"segment_ids", "label"}):
         return "records"
-    return (
-        "pairs"
-        if "prompt" in fields or ("reply" in fields and "text" not in fields)
-        else "text"
-        if fields & {"text", "input_ids"} or is_json(source)
-        else None
-    )
+    if "prompt" in fields or ("reply" in fields and "text" not in fields):
+        return "pairs"
+    return "text" if fields & {"text", "input_ids"} or is_json(source) else None
 
 
 def survey(inputs: Sequence[Input], config: InputConfig, kind: str | None, sequences: bool = False) -> str:
@@ -131,7 +128,7 @@ def choose_type(inputs: Sequence[Input], content: str, config: Any) -> str:
     if content == "sequences":
         return "Protein"
     if content != "cornell" and not config.replies:
-        first = next((one for one in read_all(inputs, content, config, Counter()) if isinstance(one, Record)), None)
+        first = next(without_bad(read_all(inputs, content, config, Counter())), None)
         if first and isinstance(symbols := first.texts[0], list):
             return "NullTokenizer" if symbols and isinstance(symbols[0], int) else "Codes"
     notice("no tokenizer is named, so SentencePiece learns one from the text.")
@@ -143,19 +140,10 @@ def make_tokenizer(inputs: Sequence[Input], content: str, config: Any) -> Tokeni
     kind = choose_type(inputs, content, config)
     if tokenizer := build_tokenizer(kind, config):
         return tokenizer
-
-    def texts() -> Iterator[Any]:
-        for record in read_all(inputs, content, config, Counter()):
-            if isinstance(record, Record):
-                yield from record.texts
-            elif not config.skip_bad:
-                raise skippable(record)
-
-    return learn_tokenizer(kind, texts(), config.vocab_size, str(inputs[0].path))
-
-
-def skippable(error: UserError) -> UserError:
-    return UserError(f"{error} (--skip-bad leaves bad input out.)")
+    entries = read_all(inputs, content, config, Counter())
+    records = without_bad(entries) if config.skip_bad else sound(entries, SKIP_HINT)
+    texts = (text for record in records for text in record.texts)
+    return learn_tokenizer(kind, texts, config.vocab_size, str(inputs[0].path))
 
 
 def learn_tokenizer(kind: str, texts: Iterable[Any], size: int | None, origin: str) -> Tokenizer:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from megalite.data.entries import each, sound
 from megalite.data.inputs import Input
-from megalite.data.text import LONGEST_TEXT, head_text, read_lines, sound_lines
+from megalite.data.text import LONGEST_TEXT, filled_lines, head_text, read_lines
 from megalite.messages import UserError
 
 TABLE_ENDINGS, JSON_ENDINGS = (".csv", ".tsv", ".tab"), (".jsonl", ".json", ".ndjson")
@@ -55,27 +56,23 @@ def read_rows(source: Input, encoding: str | None, names: Collection[str]) -> It
 def _json_rows(source: Input, encoding: str | None) -> Iterator[Row | UserError]:
     """No message quotes a record, which may be a patient's."""
     whole = re.match(r"\s*(\[|\{[ \t]*\n)", head_text(source))  # one array, or objects spread over lines
-    for entry in _json_values(source, encoding) if whole else read_lines(source, encoding):
-        if isinstance(entry, UserError):
-            yield entry
-            continue
+
+    def row(entry: tuple[int, Any]) -> Row:
         (number, value), place = entry, f"{source.path}, line {entry[0]}"
-        if not whole and not value.strip():
-            continue
         try:
             value = value if whole else json.loads(value, strict=False)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            yield UserError(f"{place}: it is not JSON ({cause}). Mend it, or remove it.")
-            continue
-        if isinstance(value, dict):
-            yield Row(place, number, {key(name): field for name, field in value.items()})
-        else:
-            yield UserError(f'{place}: it is no JSON object. Write each record as in {{"text": "..."}}.')
+            raise UserError(f"{place}: it is not JSON ({cause}). Mend it, or remove it.") from None
+        if not isinstance(value, dict):
+            raise UserError(f'{place}: it is no JSON object. Write each record as in {{"text": "..."}}.')
+        return Row(place, number, {key(name): field for name, field in value.items()})
+
+    return each(row, _json_values(source, encoding) if whole else filled_lines(source, encoding))
 
 
 def _json_values(source: Input, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    text, decoder = "\n".join(line for _, line in sound_lines(source, encoding)), json.JSONDecoder(strict=False)
+    text, decoder = "\n".join(line for _, line in sound(read_lines(source, encoding))), json.JSONDecoder(strict=False)
     between, start, end, line = re.compile(r"[\s,\[\]]*"), 0, 0, 1
     while (gap := between.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
@@ -91,7 +88,7 @@ class Table:
 
     def __init__(self, source: Input, encoding: str | None, names: Collection[str]) -> None:
         self.source, self.encoding, self.wanted = source, encoding, set(map(key, names))
-        head = [line + "\n" for _, line in islice(sound_lines(source, encoding), _ROWS_SNIFFED)]
+        head = [line + "\n" for _, line in islice(sound(read_lines(source, encoding)), _ROWS_SNIFFED)]
         usual = "\t" if source.ending in (".tsv", ".tab") else "," if source.ending == ".csv" else ""
         self.delimiter = max(_DELIMITERS, key=lambda delimiter: (*self._fit(head, delimiter), delimiter == usual))
         self.quoting: Any = csv.QUOTE_MINIMAL
@@ -105,10 +102,8 @@ class Table:
         if not first:
             raise UserError(f"{source.path} is empty. Check the path.")
         self.width = Counter(len(cells) for _, cells in reversed(first)).most_common(1)[0][0]
-        self.header: list[str] | None
-        self.header_line, self.header = next(
-            ((number, cells) for number, cells in first[:20] if self._is_header(cells)), (0, None)
-        )
+        headers = ((number, cells) for number, cells in first[:20] if self._is_header(cells))
+        self.header_line, self.header = next(headers, (0, []))
         if self.header:
             self.width = len(self.header)
             for name, times in Counter(map(key, self.header)).items():
@@ -130,7 +125,7 @@ class Table:
         return best
 
     def _cells(self) -> Iterator[tuple[int, list[str]]]:
-        lines = (line + "\n" for _, line in sound_lines(self.source, self.encoding))
+        lines = (line + "\n" for _, line in sound(read_lines(self.source, self.encoding)))
         spaces = self.delimiter != "\t"
         reader = csv.reader(lines, delimiter=self.delimiter, quoting=self.quoting, strict=True, skipinitialspace=spaces)
         number = 1
@@ -162,11 +157,11 @@ class Table:
 
     def rows(self) -> Iterator[Row | UserError]:
         names = [key(name) or str(place) for place, name in enumerate(self.header or [""] * self.width, 1)]
-        for line in self.lines():
-            if isinstance(line, UserError):
-                yield line
-            else:
-                yield Row(f"{self.source.path}, line {line[0]}", line[0], dict(zip(names, line[1], strict=True)))
+
+        def row(line: tuple[int, list[str]]) -> Row:
+            return Row(f"{self.source.path}, line {line[0]}", line[0], dict(zip(names, line[1], strict=True)))
+
+        return each(row, self.lines())
 
 
 def _trim(cells: list[str]) -> list[str]:

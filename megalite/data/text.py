@@ -91,17 +91,11 @@ def read_lines(source: Input, encoding: str | None = None) -> Iterator[Line | Us
                 else:  # files that were joined keep their marks, and DOS ended a file with Ctrl-Z
                     yield number, line.rstrip("\r\n\x1a").removeprefix("\ufeff")
         except UnicodeError:
-            raise UserError(
-                f"{source.path} is not {name} after line {number}. Mend it, or name the --encoding."
-            ) from None
+            raise UserError(f"{source.path} is not {name} after line {number}. Name its --encoding.") from None
 
 
-def sound_lines(source: Input, encoding: str | None = None) -> Iterator[Line]:
-    """For formats in which a line cannot be left out alone."""
-    for line in read_lines(source, encoding):
-        if isinstance(line, UserError):
-            raise line
-        yield line
+def filled_lines(source: Input, encoding: str | None) -> Iterator[Line | UserError]:
+    return (line for line in read_lines(source, encoding) if isinstance(line, UserError) or line[1].strip())
 
 
 @functools.cache

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from megalite.checkpoint.convert import STAGES, config_of, is_head, read_weights
+from megalite.checkpoint.convert import config_of, is_head, read_weights
 from megalite.checkpoint.folder import require_checkpoint
 from megalite.inference.encoder import Classifier, Encoder
 from megalite.inference.generation import Generator
 from megalite.inference.msa import MSAPredictor, read_alignment
 from megalite.kernels.device import choose_dtype, wants_gpu
 from megalite.messages import UserError
+from megalite.model import STAGES
 from megalite.mpu.grid import Axis, get_grid
 
 __all__ = ["Classifier", "Encoder", "Generator", "MSAPredictor", "load_model", "read_alignment"]

@@ -50,20 +50,16 @@ def mutual_information(rows: np.ndarray) -> np.ndarray:
 
 def fit_regression(examples: Iterable[tuple[Tensor, np.ndarray]]) -> tuple[list[float], float]:
     """Logistic regression, with a small L2 penalty, from `[L, L, heads]` features to contacts 6 or more apart."""
-    rows, dice = [], np.random.default_rng(0)
+    inputs, labels, shares, dice = [], list[float](), list[float](), np.random.default_rng(0)
     for features, truth in examples:
         i, j = ranked_pairs(truth)  # contacts first
         hits = int(truth[i, j].sum())
         others = hits + dice.permutation(len(i) - hits)[:_MOST_NEGATIVES]
-        for chosen, label, weight in (
-            (np.arange(hits), 1.0, 1.0),
-            (others, 0.0, (len(i) - hits) / max(1, len(others))),
-        ):
-            rows.append(
-                F.pad(F.pad(features[i[chosen], j[chosen]].cpu().double(), (0, 1), value=label), (0, 1), value=weight)
-            )
-    table = torch.cat(rows)
-    x, y, weights = table[:, :-2], table[:, -2], table[:, -1]
+        chosen = np.concatenate([np.arange(hits), others])
+        inputs.append(features[i[chosen], j[chosen]].cpu().double())
+        labels += [1.0] * hits + [0.0] * len(others)
+        shares += [1.0] * hits + [(len(i) - hits) / max(1, len(others))] * len(others)
+    x, (y, weights) = torch.cat(inputs), torch.tensor([labels, shares], dtype=torch.float64)
     if not 0 < y.sum() < len(y):
         raise UserError("these proteins give no contacts 6 or more residues apart, or nothing else. Add proteins.")
     spread = x.std(0).clamp(min=1e-12)

@@ -45,20 +45,13 @@ class Encoder(Predictor):
         if not rest:
             raise UserError("the text has no [MASK]. Put one where the model should guess.")
         try:
-            ids = [
-                *tokenizer.tokenize(first),
-                *(i for part in rest for i in (tokenizer.mask, *tokenizer.tokenize(part))),
-            ]
+            ids = tokenizer.tokenize(first) + [i for part in rest for i in (tokenizer.mask, *tokenizer.tokenize(part))]
         except ValueError as error:
             raise UserError(f"in the text, {error}.") from None
         tokens, _ = frame([np.array(ids)], None, tokenizer)
         states = self._encode(pack_tokens({"tokens": [tokens]}, [np.where(tokens == tokenizer.mask, 0, -1)]))
-        best = (
-            self.module.logits(states)
-            .float()
-            .softmax(-1)[:, : tokenizer.vocab_size]
-            .topk(min(top, tokenizer.vocab_size))
-        )
+        probabilities = self.module.logits(states).float().softmax(-1)[:, : tokenizer.vocab_size]
+        best = probabilities.topk(min(top, tokenizer.vocab_size))
         return [
             [(tokenizer.tokens[index], share) for index, share in zip(indices, shares, strict=True)]
             for indices, shares in zip(best.indices.tolist(), best.values.tolist(), strict=True)

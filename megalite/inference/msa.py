@@ -128,9 +128,8 @@ class MSAPredictor(Predictor):
         length = alignment.rows.shape[1]
         total, times = torch.zeros(length, self.config.hidden_size), torch.zeros(length, 1)
         for rows, window in product(*self._cut(alignment, limits)):
-            total[window] += self._encode(
-                pack_window(rows, window, self.config, range(window.stop - window.start))
-            ).cpu()
+            batch = pack_window(rows, window, self.config, range(window.stop - window.start))
+            total[window] += self._encode(batch).cpu()
             times[window] += 1
         return (total / times).numpy()
 

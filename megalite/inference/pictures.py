@@ -1,23 +1,11 @@
 """Contact maps, heat maps of variants and confusion matrices, as PNG."""
 
-import io
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from megalite.inference.contacts import precision, ranked_pairs
-from megalite.messages import require
-
-
-def new_figure(width: float, height: float) -> Any:
-    require("matplotlib", "plots").rcParams["text.parse_math"] = False  # names are the user's, dollar signs and all
-    return require("matplotlib.figure", "plots").Figure((width, height), layout="constrained")
-
-
-def _png(figure: Any) -> bytes:
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=110, bbox_inches="tight")
-    return picture.getvalue()
+from megalite.plots import colors, new_figure, render
 
 
 def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> bytes:
@@ -26,11 +14,10 @@ def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> by
     figure = new_figure(5.6 if truth is None else 10.6, 5)
     panels = figure.subplots(1, 1 + (truth is not None), squeeze=False)[0]
     extent, values = (0.5, length + 0.5, length + 0.5, 0.5), scores[i, j] if len(i) else scores.ravel()
-    colors = require("matplotlib", "plots").colormaps["Blues"].with_extremes(bad="wheat")
-    image = panels[0].imshow(scores, colors, vmin=np.median(values), vmax=np.quantile(values, 0.998), extent=extent)
-    figure.colorbar(
-        image, ax=panels[0], shrink=0.8, label="score" + " (tan: in no window)" * bool(np.isnan(scores).any())
-    )
+    low, high = np.quantile(values, [0.5, 0.998])
+    image = panels[0].imshow(scores, colors("Blues", "wheat"), vmin=low, vmax=high, extent=extent)
+    label = "score (tan: in no window)" if np.isnan(scores).any() else "score"
+    figure.colorbar(image, ax=panels[0], shrink=0.8, label=label)
     panels[0].set_title(name)
     if truth is not None:
         panels[1].imshow(np.nan_to_num(truth, nan=0.3), "Greys", vmin=0, vmax=3.5, extent=extent)
@@ -44,7 +31,7 @@ def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> by
         panels[1].set_title(f"best L pairs; long-range precision {precision(scores, truth):.2f}")
     for panel in panels:
         panel.set(xlabel="residue", ylabel="residue", xlim=extent[:2], ylim=extent[2:])
-    return _png(figure)
+    return render(figure)
 
 
 def draw_variants(name: str, scores: np.ndarray, letters: str, query: str, first: int) -> bytes:
@@ -53,18 +40,18 @@ def draw_variants(name: str, scores: np.ndarray, letters: str, query: str, first
     strips = [range(start, min(start + 100, columns[-1] + 1)) for start in range(columns[0], columns[-1] + 1, 100)]
     figure, limit = new_figure(13, 0.4 + 2.9 * len(strips)), max(1e-6, np.nanquantile(np.abs(scores), 0.99))
     panels = figure.subplots(len(strips), squeeze=False)[:, 0]
-    colors = require("matplotlib", "plots").colormaps["RdBu"].with_extremes(bad="0.85")
+    shades = colors("RdBu", "0.85")
     for panel, strip in zip(panels, strips, strict=True):
         left = strip.start + first - 0.5
         extent = left, left + len(strip), len(letters) - 0.5, -0.5
-        image = panel.imshow(scores[:, strip], colors, vmin=-limit, vmax=limit, extent=extent, aspect="auto")
+        image = panel.imshow(scores[:, strip], shades, vmin=-limit, vmax=limit, extent=extent, aspect="auto")
         wild = [place for place in strip if query[place] in letters]
         panel.plot([place + first for place in wild], [letters.index(query[place]) for place in wild], "k.", ms=3)
         panel.set(xlim=(left, left + len(strips[0])), frame_on=False)
         panel.set_yticks(range(len(letters)), list(letters), fontsize=7)
     panels[0].set_title(name), panels[-1].set_xlabel("position")
     figure.colorbar(image, ax=panels, shrink=0.7, pad=0.01, label="log p(mutant) - log p(wild type)")
-    return _png(figure)
+    return render(figure)
 
 
 def draw_confusion(title: str, counts: np.ndarray, labels: Sequence[str]) -> bytes:
@@ -79,4 +66,4 @@ def draw_confusion(title: str, counts: np.ndarray, labels: Sequence[str]) -> byt
     names = [label[:30] for label in labels]
     panel.set_xticks(range(len(labels)), names, rotation=40, ha="right"), panel.set_yticks(range(len(labels)), names)
     panel.set(xlabel="predicted", ylabel="true", title=title)
-    return _png(figure)
+    return render(figure)

@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,15 +19,11 @@ class Structures:
     """Files that are matched to alignments by name."""
 
     def __init__(self, paths: Sequence[str], chain: str | None = None) -> None:
-        self.chain, self.files = (
-            chain,
-            [one for one in find_inputs(paths) if one.ending in _ENDINGS or not one.in_folder],
-        )
+        self.chain = chain
+        self.files = [one for one in find_inputs(paths) if one.ending in _ENDINGS or not one.in_folder]
         if not self.files:
             raise UserError(f"{', '.join(paths)} holds no {', '.join(_ENDINGS)} file. Check the path.")
-        self.by_name = {
-            PurePosixPath(replace(one, keeps_ending=False).stem).name.lower(): one for one in reversed(self.files)
-        }
+        self.by_name = {PurePosixPath(one.split_name()[0]).name.lower(): one for one in reversed(self.files)}
 
     def find(self, name: str) -> Input | None:
         """By the alignment's own name, or else by that of a folder that it lies in."""
@@ -39,9 +34,8 @@ class Structures:
     def contacts(self, source: Input, query: str) -> np.ndarray:
         with source.open() as file:
             data = file.read()
-        return (
-            _from_map(source, data, query) if source.ending in (".npz", ".npy") else self._measure(source, data, query)
-        )
+        read = _from_map if source.ending in (".npz", ".npy") else self._measure
+        return read(source, data, query)
 
     def _measure(self, source: Input, data: bytes, query: str) -> np.ndarray:
         gemmi = require("gemmi", "structures")

@@ -81,10 +81,8 @@ def _chunked(k: Tensor, v: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Ten
         total = shares.sum(2)
         simple = bias_blocks(None, None, 0, k.shape[1], min(k.shape[1], CHUNK), k.device).to(k.dtype)
         mean, total, unit = _chunked(peak.squeeze(2) + total.log(), (shares * v).sum(2) / total, simple)
-        far_k, far_v = (
-            [_delayed((unit + total.log())[:, :, None], reach + 1, LOW)],
-            [_delayed(mean[:, :, None], reach + 1, 0)],
-        )
+        far_k = [_delayed((unit + total.log())[:, :, None], reach + 1, LOW)]
+        far_v = [_delayed(mean[:, :, None], reach + 1, 0)]
         weights = F.pad(weights, (1, 0), value=1.0)
     mean, total, unit = _mix(_with_earlier(k, reach, LOW, *far_k), _with_earlier(v, reach, 0, *far_v), weights)
     return tuple(x.expand_as(mean).flatten(1, 2)[:, :length] for x in (mean, total, unit))  # type: ignore[return-value]

@@ -110,10 +110,8 @@ def forward(qkv, biases, running, y, means, logs, length, width, stride, REACH: 
         for delay in range(REACH + 1):
             _, source, there = _tile(sequence, chunk - delay, channels, length, width)
             shares = tl.exp(tl.minimum(_get(qkv + source + width, there, LOW) - unit, SPAN + 1))
-            weights, values = (
-                tl.load(biases + _block(chunk, delay, stride, REACH)),
-                _get(qkv + source + 2 * width, there, 0.0),
-            )
+            weights = tl.load(biases + _block(chunk, delay, stride, REACH))
+            values = _get(qkv + source + 2 * width, there, 0.0)
             weighted = tl.dot(weights, shares * values, weighted, input_precision=DOT)
             total = tl.dot(weights, shares, total, input_precision=DOT)
         total = tl.where(rows >= start, total, 1.0)
@@ -143,10 +141,7 @@ def backward(
         mean, log = _get(means + target, todo, 0.0), _get(logs + target, todo, -LOW)
         block = _block(chunk + delay, delay, stride, REACH)
         exists = chunk + delay + tl.zeros_like(block) < chunks
-        weights, dweights = (
-            tl.trans(_get(biases + block, exists, 0.0)),
-            tl.zeros((SIZE, SIZE), tl.float32),
-        )
+        weights, dweights = tl.trans(_get(biases + block, exists, 0.0)), tl.zeros((SIZE, SIZE), tl.float32)
         while tl.max(todo.to(tl.int32)) > 0:
             unit = tl.min(tl.where(todo, log, -LOW), 0, keep_dims=True)
             later = todo & (log > unit + SPAN)

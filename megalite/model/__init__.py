@@ -1,5 +1,7 @@
 """The models, each whole and as pipeline stages, and `Stage`, from which users build their own."""
 
+from typing import Any
+
 from megalite.model.aft_model import (
     AFTModel,
     AFTModelFirstStage,
@@ -25,6 +27,8 @@ from megalite.model.msa_model import (
 )
 from megalite.model.stage import Stage
 from megalite.model.transformer import Dropout
+
+STAGES: dict[str | None, Any] = {stage.kind: stage for stage in (MSAStage, BertStage, AFTStage, ClassifierStage)}
 
 __all__ = [
     "AFTModel",

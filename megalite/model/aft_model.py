@@ -1,5 +1,7 @@
 """The Attention Free Transformer (Zhai et al. 2021), as a causal language model."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,18 +23,14 @@ class AFTMixer(nn.Module):
         super().__init__()
         self.q, self.k, self.value = (into_branch(config, config.hidden_size) for _ in range(3))
         self.out, self.full = out_of_branch(config, config.hidden_size), config.aft_variant == "full"
-        self.window = {"simple": 0, "local": config.aft_window, "full": config.max_position_embeddings}[
-            config.aft_variant
-        ]
-        shape = config.max_position_embeddings, config.aft_bias_rank
-        self.u, self.v = (
-            mark_partial(nn.Parameter(0.1 * torch.randn(shape))) if self.window else None for _ in range(2)
-        )
+        windows = {"simple": 0, "local": config.aft_window, "full": config.max_position_embeddings}
+        self.window, shape = windows[config.aft_variant], (config.max_position_embeddings, config.aft_bias_rank)
+        self.u = mark_partial(nn.Parameter(0.1 * torch.randn(shape))) if self.window else None
+        self.v = mark_partial(nn.Parameter(0.1 * torch.randn(shape))) if self.window else None
 
     def forward(self, x: Tensor, context: Context, keep: Tensor | None) -> Branch:
-        weight, bias = (
-            torch.cat([getattr(one, name) for one in (self.q, self.k, self.value)]) for name in ("weight", "bias")
-        )
+        parts: list[Any] = [self.q, self.k, self.value]
+        weight, bias = torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])
         qkv = F.linear(context.enter(x), weight, bias).unflatten(1, (3, -1))
         if context.position is not None:
             return leave(self.out, self._decode(qkv[0], context.position, context.cache)[None], context, None)

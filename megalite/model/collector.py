@@ -90,10 +90,8 @@ class Collector:
                 dist.gather_object(parts[0], None if grid.model.rank else parts, grid.model.ranks[0], grid.model.host)
             whole = [part for part in parts if part is not None]
             if grid.model.rank == 0 and grid.context.rank == 0 and len(whole) == len(parts):
-                heads = grid.tensor.size
-                attention = np.concatenate(
-                    [np.concatenate(whole[i : i + heads], 1) for i in range(0, len(whole), heads)]
-                )
+                stages = [whole[start : start + grid.tensor.size] for start in range(0, len(whole), grid.tensor.size)]
+                attention = np.concatenate([np.concatenate(heads, 1) for heads in stages])
                 stem = _file_stem(item.name)
                 stem += f"-{grid.data.rank}-{number}" if stem.lower() in shared else ""
                 with atomic_file(Path(folder, stem + ".npz")) as file:

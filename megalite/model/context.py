@@ -35,11 +35,9 @@ class Context:
 
     def leave(self, x: Tensor) -> Tensor:
         """Out of such a block: the sum of the ranks' results."""
-        return (
-            mappings.reduce_scatter_tokens(x)
-            if self.scattered
-            else mappings.reduce_from_tensor_model_parallel_region(x)
-        )
+        if self.scattered:
+            return mappings.reduce_scatter_tokens(x)
+        return mappings.reduce_from_tensor_model_parallel_region(x)
 
     def split(self, x: Tensor) -> list[Tensor]:
         """Each sample's part of `x`, in its own shape."""

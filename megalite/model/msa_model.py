@@ -25,12 +25,11 @@ from megalite.tokenizer.protein import TOKENS
 class RowAttention(Attention):
     def forward(self, x: Tensor, context: Context) -> Branch:
         assert self.qkv.bias is not None
-        weights, multiple, outputs = (self.qkv.weight, self.qkv.bias, self.out.weight), 8 if x.is_cuda else 1, []
-        depths, total = context.depths or [rows for rows, _ in context.shapes], get_grid().context.all_reduce
+        weights, outputs = (self.qkv.weight, self.qkv.bias, self.out.weight), []
+        options, total = (self.heads, self.dropout, 8 if x.is_cuda else 1), get_grid().context.all_reduce
+        depths = context.depths or [rows for rows, _ in context.shapes]
         for alignment, depth in zip(context.split(context.enter(x)), depths, strict=True):
-            output, attention = tied_row_attention(
-                alignment, *weights, self.heads, self.dropout, multiple, depth, total
-            )
+            output, attention = tied_row_attention(alignment, *weights, *options, depth, total)
             Collector.record(attention)
             outputs.append(output)
         return context.leave(context.join(outputs)), self.out.bias

@@ -47,11 +47,8 @@ class TokenStage(Stage):
         context = self.context(batch.shapes, batch["tokens"].device if hidden is None else hidden.device)
         hidden = self.run(batch, hidden, context, batch.tensors.get("scored") if self.last else None)
         width, mlp = self.config.hidden_size, 2 * self.config.ffn_hidden_size
-        skipped = (
-            (batch.num_tokens - len(hidden))
-            * (width + mlp)
-            * (self.config.context_parallel_size == 1 and not self.scatters)
-        )
+        cuts_early = self.config.context_parallel_size == 1 and not self.scatters  # before the last layer's MLP
+        skipped = (batch.num_tokens - len(hidden)) * (width + mlp) if cuts_early else 0
         layer = batch.num_tokens * mlp + sum(map(self.mixing_cost, batch.shapes))
         passes = [3 if next(one.parameters()).requires_grad else 1 for one in self.layers.values()]  # backward is two
         self.flops += 2.0 * width * (sum(passes) * layer - passes[-1] * skipped)
@@ -67,9 +64,8 @@ class TokenStage(Stage):
         if not self.scatters:
             return self.run_layers(hidden, context, keep)
         keys = None if context.keys is None else mappings.own_tokens(context.keys)
-        share = self.run_layers(
-            mappings.scatter_tokens(hidden), dataclasses.replace(context, keys=keys, scattered=True)
-        )
+        context = dataclasses.replace(context, keys=keys, scattered=True)
+        share = self.run_layers(mappings.scatter_tokens(hidden), context)
         return select(keep, mappings.gather_tokens(share, len(hidden), partial_use=False))
 
     def score(self, states: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,9 +77,8 @@ class TokenStage(Stage):
 
     def logits(self, states: Tensor, gather: bool = True) -> Tensor:
         """`[states, vocabulary]`, or only this tensor rank's share of the vocabulary."""
-        share = F.linear(
-            mpu.copy_to_tensor_model_parallel_region(self.head(states)), self.tokens.weight, self.head.bias
-        )
+        x = mpu.copy_to_tensor_model_parallel_region(self.head(states))
+        share = F.linear(x, self.tokens.weight, self.head.bias)
         return mpu.gather_from_tensor_model_parallel_region(share, self.vocab_size) if gather else share
 
     def call(

@@ -57,9 +57,8 @@ def linear_cross_entropy(
     rows = max(1, _MOST_LOGITS * get_grid().tensor.size // (shard.shape[0] if shard else len(weight)))
     if len(x) <= rows:
         return score(x, target)
-    losses, hits = zip(
-        *map(partial(checkpoint, score, use_reentrant=False), x.split(rows), target.split(rows)), strict=True
-    )
+    chunks = map(partial(checkpoint, score, use_reentrant=False), x.split(rows), target.split(rows))
+    losses, hits = zip(*chunks, strict=True)
     return torch.cat(losses), torch.cat(hits)
 
 

@@ -24,6 +24,13 @@ class Shard:
     partial: bool = False  # every tensor rank holds it whole, and computes a part of its gradient
     chunk: int = 0  # of this rank's parts of an interleaved model
 
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, ...]) -> "Shard":
+        return cls(name, shape, (0,) * len(shape), shape)
+
+    def under(self, prefix: str) -> "Shard":
+        return dataclasses.replace(self, name=f"{prefix}.{self.name}")
+
     @property
     def split(self) -> bool:
         """Whether the tensor ranks hold different parts of it. Ask before `rows`."""
@@ -87,7 +94,7 @@ def model_shards(chunks: Sequence[nn.Module]) -> list[tuple[Shard, Tensor]]:
         lasting = model.state_dict(keep_vars=True)
         for name, tensor in [*model.named_parameters(), *(one for one in model.named_buffers() if one[0] in lasting)]:
             shape, partial = tuple(tensor.shape) or (1,), getattr(tensor, "partial", False)
-            shard = getattr(tensor, "shard", None) or Shard("", shape, (0,) * len(shape), shape)
+            shard = getattr(tensor, "shard", None) or Shard.whole("", shape)
             records.append((dataclasses.replace(shard, name=prefix + name, partial=partial, chunk=chunk), tensor))
     stages = pipeline.gather_objects({shard.name for shard, _ in records})
     tied = stages[0] & stages[-1] if pipeline.size > 1 else set()

@@ -28,17 +28,16 @@ class Optimizer:
         self.buckets = [Bucket(group, dtype, owners) for group in groups]
         fixed = [member for member in members if not member[1].requires_grad]  # frozen weights, and buffers
         # A frozen weight keeps its fp32 self on the host, so that a checkpoint does not get it rounded.
-        exact = {
-            id(tensor): tensor.data for _, tensor in fixed if isinstance(tensor, nn.Parameter) and tensor.dtype != dtype
-        }
+        self.fixed = [
+            (shard, tensor, tensor.data if isinstance(tensor, nn.Parameter) and tensor.dtype != dtype else tensor)
+            for shard, tensor in fixed
+        ]
         for tensor in [*(buffer for chunk in chunks for buffer in chunk.buffers()), *(tensor for _, tensor in fixed)]:
             tensor.data = tensor.data.to(grid.device, dtype if tensor.is_floating_point() else None)
-        self.fixed = [(shard, tensor, exact.get(id(tensor), tensor)) for shard, tensor in fixed]
         self.gradients = Gradients(self.buckets)
         self.pieces = [piece for bucket in self.buckets for piece in bucket.pieces]
-        self.rule = (LAMB if config.optimizer == "lamb" else ApexAdamW if config.use_apex else AdamW)(
-            self.pieces, config
-        )
+        rule = LAMB if config.optimizer == "lamb" else ApexAdamW if config.use_apex else AdamW
+        self.rule = rule(self.pieces, config)
         self.steps = 0  # that changed the weights: the schedule waits for a skipped one
         self.schedule, self.loss_scale = Schedule(config.data_parallel_size), LossScale.for_dtype(dtype, config)
 
@@ -66,13 +65,11 @@ class Optimizer:
         """What this rank holds of a checkpoint, to save or to load into."""
         for shard, _, exact in self.fixed:
             primary = shard.primary and get_grid().copies.rank == 0
-            yield Held(
-                dataclasses.replace(shard, name=f"model.{shard.name}"), exact.detach().view(shard.sizes), primary
-            )
+            yield Held(shard.under("model"), exact.detach().view(shard.sizes), primary)
         for piece, mean, square in zip(self.pieces, self.rule.means, self.rule.squares, strict=True):
             kinds = {"model": piece.master} | ({} if weights_only else {"exp_avg": mean, "exp_avg_sq": square})
             for kind, tensor in kinds.items():
-                yield Held(dataclasses.replace(piece.shard, name=f"{kind}.{piece.shard.name}"), tensor, piece.primary)
+                yield Held(piece.shard.under(kind), tensor, piece.primary)
 
     @property
     def state_bytes(self) -> int:
@@ -81,11 +78,8 @@ class Optimizer:
         return sum(tensor.nbytes for tensor in [*masters, *self.rule.means, *self.rule.squares])
 
     def state(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "loss_scale": self.loss_scale.state(),
-            "schedule": dataclasses.asdict(self.schedule),
-        }
+        schedule = dataclasses.asdict(self.schedule)
+        return {"steps": self.steps, "loss_scale": self.loss_scale.state(), "schedule": schedule}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.steps, self.schedule = state["steps"], Schedule(**state["schedule"])

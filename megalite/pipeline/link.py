@@ -40,9 +40,8 @@ class Link:
         ranks, self.stage, self.stages = grid.pipeline.ranks, grid.pipeline.rank, grid.pipeline.size
         along, around = (grid.pipeline, grid.pipeline_back), (grid.ends, grid.ends_back)
         self.before = Neighbour(ranks[self.stage - 1], *(along if self.stage > 0 else around))
-        self.after = Neighbour(
-            ranks[(self.stage + 1) % self.stages], *(along if self.stage + 1 < self.stages else around)
-        )
+        following = (self.stage + 1) % self.stages
+        self.after = Neighbour(ranks[following], *(along if following > 0 else around))
         self.chunks, self.device = chunks, grid.device
         self.wire = torch.device("cpu") if grid.pipeline.group is grid.pipeline.host else grid.device  # gloo's limit
         self.window = 2 if chunks == 1 else self.stages + 1
@@ -75,9 +74,8 @@ class Link:
         header = _post(dist.irecv, torch.empty(3 + MAX_DIMS, dtype=torch.int64), peer, axis.host).wait()
         dtype, wants_gradient, ndim, *sizes = header.tolist()
         activation = torch.empty(sizes[:ndim], dtype=_DTYPES[dtype], device=self.wire)
-        return (
-            _post(dist.irecv, activation, peer, axis.group).wait().to(self.device).requires_grad_(bool(wants_gradient))
-        )
+        _post(dist.irecv, activation, peer, axis.group).wait()
+        return activation.to(self.device).requires_grad_(bool(wants_gradient))
 
     def send_gradient(self, given: Tensor) -> None:
         gradient = torch.zeros_like(given) if given.grad is None else given.grad

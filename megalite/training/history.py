@@ -13,7 +13,7 @@ import torch
 
 import megalite
 from megalite.config import Config
-from megalite.files import csv_text, write_text, writing
+from megalite.files import csv_text, write_file, writing
 from megalite.metrics import Line, read_history
 from megalite.training.board import Board
 
@@ -32,7 +32,7 @@ class History:
         name = secrets.token_hex(4)
         if self.run:
             name = _describe_run(self.run / "run.json", name, config, recipe, replace=trains)
-            write_text(self.run / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+            write_file(self.run / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
             self._write_table(lines)
         if folder := config.tensorboard_dir or (self.run and self.run / "tensorboard"):
             self.board = Board(Path(folder), name, config.iteration if trains else sys.maxsize)
@@ -63,9 +63,8 @@ class History:
     def _write_table(self, lines: list[Line]) -> None:
         assert self.run
         self.columns = list(dict.fromkeys([*self.columns, *(name for line in lines for name in line)]))
-        write_text(
-            self.run / "metrics.csv", csv_text([self.columns, *([line.get(c) for c in self.columns] for line in lines)])
-        )
+        rows = ([line.get(name) for name in self.columns] for line in lines)
+        write_file(self.run / "metrics.csv", csv_text([self.columns, *rows]))
 
     def _plot(self, line: Line) -> None:
         if self.board:
@@ -81,5 +80,5 @@ def _describe_run(path: Path, name: str, config: Config, recipe: dict[str, Any],
             return name
     versions = {"megalite": megalite.__version__, "torch": torch.__version__, "python": platform.python_version()}
     about = {"id": name, "command": sys.argv, "versions": versions, "layout": config.layout, "device": config.device}
-    write_text(path, json.dumps(about | {"data_fingerprint": recipe["data"], "recipe": recipe}, indent=1))
+    write_file(path, json.dumps(about | {"data_fingerprint": recipe["data"], "recipe": recipe}, indent=1))
     return name

@@ -13,7 +13,7 @@ from megalite.checkpoint.saver import Saver
 from megalite.checkpoint.tensors import TensorReader
 from megalite.data.loader import Batch, batch_ranges, num_items
 from megalite.data.samples import Samples
-from megalite.files import write_text
+from megalite.files import write_file
 from megalite.messages import UserError, notice, print_rank_0
 from megalite.mpu.grid import get_grid
 from megalite.training.failures import Watch
@@ -59,7 +59,7 @@ class Loop:
                 for dataset in (self.train_data, self.valid_data, self.test_data):
                     self._evaluate("attention", dataset)
             else:
-                if not config.skip_train:
+                if config.trains:
                     self._train()
                 self._finish()
         if get_timers():
@@ -98,7 +98,7 @@ class Loop:
         """For a scheduler's script, which must not requeue a run that is complete."""
         if self.saver and get_grid().world.rank == 0:
             mark = self.saver.run / "finished.txt"
-            write_text(mark, f"{self.config.iteration}\n") if finished else mark.unlink(missing_ok=True)
+            write_file(mark, f"{self.config.iteration}\n") if finished else mark.unlink(missing_ok=True)
 
     def _is_due(self, interval: int) -> bool:
         """At each multiple of `interval`, and under --epochs at the end of each."""
@@ -129,11 +129,7 @@ class Loop:
     def _validate_if_due(self) -> bool:
         """True if that gave the best result so far."""
         config = self.config
-        if (
-            not config.iteration
-            or not self._is_due(config.eval_interval)
-            or self.progress.validated == config.iteration
-        ):
+        if config.iteration in (0, self.progress.validated) or not self._is_due(config.eval_interval):
             return False
         if (scores := self._validate()) is not None:
             self.monitor.scores("valid", scores)
@@ -156,7 +152,7 @@ class Loop:
         return scores
 
     def _evaluate(self, split: str, dataset: Any) -> dict[str, float] | None:
-        if self.stopping or not num_items(dataset) or (self.config.eval_iters == 0 and not self.config.attention_save):
+        if self.stopping or not num_items(dataset) or self.config.eval_iters == 0:
             return None
         evaluation = self.trainer.evaluate(dataset, lambda: bool(self.stop.reason))
         self.stopping = evaluation is None
@@ -176,11 +172,9 @@ class Loop:
             self.saver.wait()
             print_rank_0(f"saved {checkpoint_path(self.saver.run, self.config.iteration)}")
             if self.hooks.keeps_best and not self.stopping and self._is_saved(wanted := self.progress.best or best):
-                optimizer, best = self.trainer.optimizer, wanted
-                TensorReader(checkpoint_path(self.saver.run, best)).read_into(
-                    list(optimizer.tensors(weights_only=True))
-                )
-                optimizer.publish()
+                best, weights = wanted, list(self.trainer.optimizer.tensors(weights_only=True))
+                TensorReader(checkpoint_path(self.saver.run, best)).read_into(weights)
+                self.trainer.optimizer.publish()
         if (scores := self._evaluate("test", self.test_data)) is not None:
             self.monitor.scores("test", scores)
         if valid is not None:
@@ -188,7 +182,7 @@ class Loop:
         if not self.stopping:
             self.hooks.at_end(best)
             self._mark_finished(True)
-        if self.stopping:
+        else:
             reason = next(filter(None, get_grid().world.gather_objects(self.stop.reason)), "--exit-interval")
             hint = " The same command resumes the run." if self.saver else ""
             print_rank_0(f"stopped at iteration {self.config.iteration} by {reason}.{hint}")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from megalite.checkpoint.convert import STAGES
 from megalite.config import Config
+from megalite.model import STAGES
 from megalite.model.token_stage import TokenStage
 from megalite.mpu.grid import Axis, Grid, alone, in_chunk
 from megalite.mpu.shards import model_shards
@@ -47,6 +47,8 @@ class _Rank:
         self.tensor, self.context = config.tensor_model_parallel_size, config.context_parallel_size
         self.stages, self.copies = config.pipeline_model_parallel_size, config.data_parallel_size * self.context
         self.item, self.shape = 4 if config.fp32 else 2, sample_shape(config)
+        self.row = config.hidden_size * self.item  # the bytes of one token's state
+        self.blocks = 3 if config.model_type == "msa" else 2  # in a layer
         self.owners = self.copies if config.use_distributed_optimizer else 1
         self.scatters = config.sequence_parallel and self.tensor > 1
         grid = Grid(tensor=Axis(tuple(range(self.tensor))), pipeline=Axis(tuple(range(self.stages)), stage))
@@ -54,7 +56,7 @@ class _Rank:
         with torch.device("meta"):
             for chunk in range(self.chunks):
                 with alone(grid), in_chunk(chunk, self.chunks):
-                    self.models.append(STAGES[config.model_type or ""](config=copy.copy(config)))
+                    self.models.append(STAGES[config.model_type](config=copy.copy(config)))
         with alone(dataclasses.replace(grid, pipeline=Axis())):
             members = model_shards(self.models)
         tied = {"tokens.weight"} if self.stages > 1 else set()
@@ -77,13 +79,11 @@ class _Rank:
         sent = dict.fromkeys(("tensor", "context", "pipeline", "data"), 0)
         for shard, length in self.buckets:
             whole, own = length * self.owners, 4 * length
-            sent["data"] += ring(4 * whole, self.copies) + ring(
-                (self.item if self.owners > 1 else 4) * whole, self.copies
-            )
+            way_back = self.item if self.owners > 1 else 4  # the new weights, or the summed gradients
+            sent["data"] += ring(4 * whole, self.copies) + ring(way_back * whole, self.copies)
             sent["pipeline"] += own * shard.tied
-            sent["tensor"] += (
-                0 if shard.split or self.tensor == 1 else 2 * ring(own, self.tensor) if shard.partial else own
-            )
+            if self.tensor > 1 and not shard.split:
+                sent["tensor"] += 2 * ring(own, self.tensor) if shard.partial else own
         for samples in self.micro_batches:
             for model in self.models:
                 sent["tensor"] += self._over_tensor(model, samples)
@@ -91,80 +91,60 @@ class _Rank:
                 sent["pipeline"] += samples * math.prod(self.shape) * self.row * (2 - model.first - model.last)
         return sent
 
-    @property
-    def row(self) -> int:
-        return self.config.hidden_size * self.item
-
     def _over_tensor(self, model: TokenStage, samples: int) -> int:
         def summed(size: int) -> int:
             return 2 * ring(size, self.tensor)
 
-        tokens, scored, layers = self.own_tokens(samples), self.scored(samples), len(model.layers)
-        blocks, again = 3 if self.config.model_type == "msa" else 2, self.config.recompute_activations
+        tokens, scored = self.own_tokens(samples), self.scored(samples)
+        blocks, forwards = len(model.layers) * self.blocks, 1 + self.config.recompute_activations
         ends = summed(tokens * self.row) * model.first
         ends += (summed(scored * self.row) + summed(4 * scored) + summed(12 * scored)) * model.last
         if self.scatters:
-            return ends + ring((tokens + -tokens % self.tensor) * self.row, self.tensor) * (
-                2 + layers * blocks * (4 + 2 * again)
-            )
-        full, kept = (
-            summed(tokens * self.row),
-            summed((scored if model.last and self.context == 1 else tokens) * self.row),
-        )
-        forward, backward = (layers * blocks - 2) * full + 2 * kept, (layers * blocks - 1) * full + kept
-        return ends + forward * (1 + again) + backward
+            padded = tokens + -tokens % self.tensor
+            return ends + ring(padded * self.row, self.tensor) * (2 + 2 * blocks * (forwards + 1))
+        full = summed(tokens * self.row)
+        kept = summed(scored * self.row) if model.last and self.context == 1 else full
+        return ends + forwards * ((blocks - 2) * full + 2 * kept) + (blocks - 1) * full + kept
 
     def _over_context(self, model: TokenStage, samples: int) -> int:
         if self.context == 1:
             return 0
         (depth, columns), config = self.shape, self.config
-        rows, width, padded = (
-            -(-depth // self.context),
-            -(-columns // self.context),
-            columns + -columns % 8 * (config.device != "cpu"),
-        )
+        rows, width = -(-depth // self.context), -(-columns // self.context)
+        padded = columns if config.device == "cpu" else columns + -columns % 8
         logits = 2 * ring(config.num_attention_heads // self.tensor * padded**2 * self.item, self.context)
         out, back, size = rows * (columns - width), (depth - rows) * width, self.row // self.tensor
-        layer = (
-            (logits + (3 * out + back) * size) * (1 + config.recompute_activations) + logits + (out + 3 * back) * size
-        )
+        forward, backward = logits + (3 * out + back) * size, logits + (out + 3 * back) * size
+        layer = forward * (1 + config.recompute_activations) + backward
         result = (self.scored(samples) if model.last else samples * depth * columns) * self.row
         return samples * len(model.layers) * layer + 4 * ring(result, self.context)
 
     def memory(self) -> int:
+        """Activations are counted in elements, as the schedule's passes make and free them."""
         config, samples, hidden = self.config, self.micro_batches[0], self.config.hidden_size
-        state = sum(length * (self.owners * (self.item + 4) + 8 + 4 * (self.item < 4)) for _, length in self.buckets)
-        tokens, whole, shares = (
-            self.own_tokens(samples),
-            samples * math.prod(self.shape),
-            self.tensor if self.scatters else 1,
-        )
-        blocks, mlp = 3 if config.model_type == "msa" else 2, config.ffn_hidden_size / self.tensor
+        tokens, whole, scored = self.own_tokens(samples), samples * math.prod(self.shape), self.scored(samples)
+        shares, mlp = self.tensor if self.scatters else 1, config.ffn_hidden_size / self.tensor
         mask = 0 if not config.hidden_dropout else 1 / self.item if config.compile else 1
         # Each block keeps its norm's input and output, and a mask. Each attention keeps Q, K, V and its output.
-        mixing = {"msa": 8 + (self.context > 1), "bert": 4, "aft": 7 if config.device != "cpu" else 15 + 130 / hidden}[
-            config.model_type or ""
-        ]
-        layer = tokens * (blocks * hidden * ((1 + mask) / shares + 1) + mixing * hidden / self.tensor + 2 * mlp)
+        aft = 15 + 130 / hidden if config.device == "cpu" else 7
+        mixing = {"msa": 8 + (self.context > 1), "bert": 4}.get(config.model_type or "", aft)
+        layer = tokens * (self.blocks * hidden * ((1 + mask) / shares + 1) + mixing * hidden / self.tensor + 2 * mlp)
         layer += samples * self.shape[-1] ** 2 * config.num_attention_heads / self.tensor * (config.model_type == "msa")
-        stored, peak, live = tokens * hidden / shares if config.recompute_activations else layer, 0.0, 0.0
-        vocabulary = self.scored(samples) * (self.models[0].vocab_size / self.tensor * 4 / self.item + 4 * hidden)
+        stored = tokens * hidden / shares if config.recompute_activations else layer
+        head = scored * (self.models[0].vocab_size / self.tensor * 4 / self.item + 4 * hidden)
+        cuts_early = not (self.scatters or self.context > 1 or config.recompute_activations)
+        spared = cuts_early * (tokens - scored) * (2 * mlp + (3 + 2 * mask) * hidden)  # in the last layer's MLP
+        peak = live = 0.0
         for one in one_forward_one_backward(len(self.micro_batches), self.stage, self.stages, self.chunks):
             model = self.models[one.chunk]
-            size = (
-                len(model.layers) * stored
-                + (whole * (2 - model.first - model.last) + tokens * 2 * model.first) * hidden
-            )
-            if model.last:
-                skips = not (self.scatters or self.context > 1 or config.recompute_activations)
-                size += vocabulary - skips * (tokens - self.scored(samples)) * (2 * mlp + (3 + 2 * mask) * hidden)
+            edges = (whole * (2 - model.first - model.last) + 2 * tokens * model.first) * hidden
+            size = len(model.layers) * stored + edges + (head - spared) * model.last
             live += size if one.forward else -size
             peak = max(peak, live)
+        passing = max(tokens * (mlp + 2 * hidden) + layer * config.recompute_activations, head * self.models[-1].last)
         gradients = max(length for _, length in self.buckets) * self.owners  # of a bucket, until they are summed
-        passing = max(
-            tokens * (mlp + 2 * hidden) + layer * config.recompute_activations, vocabulary * self.models[-1].last
-        )
-        return int(state + self.item * (max(peak + passing, peak / 2 + passing + gradients)))
+        state = sum(length * (self.owners * (self.item + 4) + 8 + 4 * (self.item < 4)) for _, length in self.buckets)
+        return int(state + self.item * (passing + max(peak, peak / 2 + gradients)))
 
     def flops(self) -> float:
         config, model = self.config, self.models[-1]
@@ -189,7 +169,7 @@ def cost_of(config: Config, stages: list[int] | None = None) -> Cost:
 
 def count_parameters(config: Config) -> int:
     with alone(), torch.device("meta"):
-        return sum(one.numel() for one in STAGES[config.model_type or ""](config=copy.copy(config)).parameters())
+        return sum(one.numel() for one in STAGES[config.model_type](config=copy.copy(config)).parameters())
 
 
 def layouts(config: Config, gpus: int, gpus_per_node: int) -> Iterator[Config]:

@@ -9,7 +9,7 @@ import torch
 from megalite.data.alignments import Alignment
 from megalite.data.samples import pack_tokens
 from megalite.data.sources import tokenizer_of
-from megalite.files import atomic_file, csv_text, write_text
+from megalite.files import csv_text, write_file
 from megalite.inference import classes
 from megalite.inference.contacts import precision
 from megalite.inference.generation import Sampling
@@ -124,17 +124,13 @@ class ClassifierReports(Hooks):
             notice(f"the run's model is that of iteration {best}, the best by validation {config.select_by}.")
         for split, counts in sorted(self.counts.items(), reverse=True) if is_rank_0() else []:
             labels, columns = config.labels or [], classes.by_class(counts)
-            rows = [
-                ["label", *columns],
-                *([label, *(one[i].item() for one in columns.values())] for i, label in enumerate(labels)),
-            ]
+            rows = [[label, *(one[i].item() for one in columns.values())] for i, label in enumerate(labels)]
             width = max(map(len, [split, *labels]))
             lines = [f"{split:<{width}}" + "".join(f"{name:>11}" for name in columns)]
-            lines += [
-                f"{name:<{width}}{size:>11,}" + "".join(f"{x:>11.3f}" for x in rest) for name, size, *rest in rows[1:]
-            ]
+            for label, size, *shares in rows:
+                lines.append(f"{label:<{width}}{size:>11,}" + "".join(f"{share:>11.3f}" for share in shares))
             self.monitor.text(f"{split}/classes", "\n".join(lines))
             if config.save:
-                write_text(Path(config.save, f"{split}_classes.csv"), csv_text(rows))
-                with atomic_file(Path(config.save, f"{split}_confusion.png")) as file:
-                    file.write(draw_confusion(f"{split}: accuracy {counts.trace() / counts.sum():.3f}", counts, labels))
+                picture = draw_confusion(f"{split}: accuracy {counts.trace() / counts.sum():.3f}", counts, labels)
+                write_file(Path(config.save, f"{split}_classes.csv"), csv_text([["label", *columns], *rows]))
+                write_file(Path(config.save, f"{split}_confusion.png"), picture)

@@ -78,9 +78,8 @@ class Scores:
 
 def means(totals: Mapping[str, float]) -> dict[str, float]:
     """Each name's sum over its count, losses first. With nothing to score, the mean is 0."""
-    names = sorted(
-        (key[4:] for key in totals if key.startswith("sum/")), key=lambda name: (name != "lm loss", "loss" not in name)
-    )
+    names = [key.removeprefix("sum/") for key in totals if key.startswith("sum/")]
+    names.sort(key=lambda name: (name != "lm loss", "loss" not in name))
     return {name: totals[f"sum/{name}"] / max(1.0, totals[f"count/{name}"]) for name in names}
 
 

@@ -76,11 +76,13 @@ def choose_checkpoint(config: Config, cleanup: ExitStack) -> Checkpoint | None:
         if state["optimizer"] is None:
             config.finetune = True  # an imported model has weights alone
         _check_flags(checkpoint, config)
-        resumed = (
-            {"global_batch_size": state["recipe"]["global_batch_size"]} if config.trains and not config.finetune else {}
-        )
-        task = state["model"]["task"] if not config.finetune else {"hidden_dropout": state["recipe"]["hidden_dropout"]}
-        config.adopt(state["model"]["flags"] | task | resumed)
+        adopted = state["model"]["flags"]
+        if config.finetune:
+            adopted = adopted | {"hidden_dropout": state["recipe"]["hidden_dropout"]}
+        else:
+            batch = {"global_batch_size": state["recipe"]["global_batch_size"]} if config.trains else {}
+            adopted = adopted | state["model"]["task"] | batch
+        config.adopt(adopted)
     return checkpoint
 
 

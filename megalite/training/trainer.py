@@ -63,11 +63,8 @@ class Trainer:
             with in_chunk(chunk, count):
                 seed_generators(derive_key(config.seed, "model", stage_place()[0]))
                 self.chunks.append(model_provider())
-        self.optimizer, self.link, self.sum = (
-            Optimizer(list(self.chunks), config, dtype),
-            Link(get_grid(), count),
-            JobSum(),
-        )
+        self.optimizer = Optimizer(list(self.chunks), config, dtype)
+        self.link, self.sum = Link(get_grid(), count), JobSum()
         self.stages: list[Any] = [module for module in self.chunks.modules() if isinstance(module, Stage)]
         _note_idle_flags(config, self.stage)
         for chunk_model in self.chunks if not self.stages and dtype != torch.float32 else []:  # as Megatron does
@@ -112,7 +109,7 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, dataset: Any, stop: Callable[[], bool] = lambda: False) -> Evaluation | None:
         """The mean scores of the same samples each time; None if a rank's `stop` cut the pass short."""
-        size, iters = self.config.global_batch_size, None if self.config.attention_save else self.config.eval_iters
+        size, iters = self.config.global_batch_size, self.config.eval_iters
         samples = range(num_items(dataset) if iters is None else iters * size)
         self.chunks.eval()
         totals, outputs = Counter[str](), dict[int, list[float]]()
@@ -153,9 +150,7 @@ class Trainer:
                 loss = scores.add(micro_batches[one.micro_batch], result)
                 return loss * (self.optimizer.loss_scale.value / grid.context.size)
             if not isinstance(result, Tensor) and not self.config.attention_save:
-                raise UserError(
-                    f"before the last stage forward_step must return a tensor, not {type(result).__name__}."
-                )
+                raise UserError(f"before the last stage forward_step must return a tensor, not {type(result)}.")
             return result if isinstance(result, Tensor) else torch.empty(0)  # the script skipped this sample
 
         def backward(one: Pass, output: Tensor, gradient: Tensor | None) -> None:
@@ -197,10 +192,8 @@ def _blame(dataset: Any, batch: Batch, scores: Scores) -> str:
     mine = [sample for micro, loss in scores.losses if not loss.isfinite() for sample in micro.samples]
     guilty = sorted({sample for part in get_grid().world.gather_objects(mine) for sample in part})
     samples = guilty or batch.samples
-    names = [
-        f"{i} ({dataset.name(i)})" if isinstance(dataset, Samples) else str(i % len(dataset)) for i in samples[:16]
-    ]
+    ours = isinstance(dataset, Samples)
+    names = [f"{i} ({dataset.name(i)})" if ours else str(i % len(dataset)) for i in samples[:16]]
     more = f" and {len(samples) - len(names)} more" if len(samples) > len(names) else ""
-    return (
-        f"non-finite {'loss' if guilty else 'gradient'} from sample{'s' * (len(samples) > 1)} {', '.join(names)}{more}"
-    )
+    what, plural = "loss" if guilty else "gradient", "s" * (len(samples) > 1)
+    return f"non-finite {what} from sample{plural} {', '.join(names)}{more}"
