@@ -12,7 +12,7 @@ from megalite.model import ClassifierStage
 from megalite.training import Sums, pretrain
 from megalite.training.reports import ClassifierReports
 
-DEFAULTS = {"model_type": "classifier", "epochs": 3, "lr": 1e-4, "seq_length": 512}
+DEFAULTS = {"model_type": "classifier", "epochs": 3, "lr": 1e-4, "seq_length": 512, "split": "9,1"}
 
 
 def train_valid_test_datasets_provider(num_samples: list[int]) -> tuple[Any, Any, Any]:

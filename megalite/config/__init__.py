@@ -27,8 +27,9 @@ def parse_args(
     defaults = dict(args_defaults or {})
     defaults = PRESETS.get(defaults.get("preset", "tiny"), {}) | defaults
     parser = Parser(usage="%(prog)s [flags]", description="Train a model. Every flag has a default that works.")
+    shown = defaults | {"train_iters": None} if "epochs" in defaults else defaults
     for group in Config.__bases__:
-        add_flags(parser, group, defaults, defaults.get("model_type"))
+        add_flags(parser, group, shown, defaults.get("model_type"))
     if extra_args_provider:
         extra_args_provider(parser)
     known = {field.name for field in dataclasses.fields(Config)}
@@ -36,10 +37,6 @@ def parse_args(
 
     flags = vars(parser.parse(translate(sys.argv[1:] if argv is None else argv, parser.flags)))
     chosen = PRESETS[flags["preset"]] | flags if "preset" in flags else flags
-    model = defaults.get("model_type")
-    if model and chosen.get("model_type", model) != model:
-        own = [name for name, preset in PRESETS.items() if preset.get("model_type", model) == model]
-        raise UserError(f"--preset {flags['preset']} is for another model. This script has: {', '.join(own)}.")
     if "train_iters" in flags:
         defaults.pop("epochs", None)
     elif "epochs" in flags:

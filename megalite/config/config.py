@@ -11,19 +11,19 @@ from megalite.messages import UserError, notice
 
 @dataclass(kw_only=True)
 class Config(
-    schema.LayoutConfig,
+    schema.DataConfig,
+    schema.MSAConfig,
+    schema.AFTConfig,
+    schema.ClassifierConfig,
+    schema.BertConfig,
     schema.ModelConfig,
     schema.LengthConfig,
     schema.OptimizerConfig,
+    schema.OutputConfig,
+    schema.LayoutConfig,
     schema.SpeedConfig,
     schema.TokenizerConfig,
     schema.InputConfig,
-    schema.DataConfig,
-    schema.OutputConfig,
-    schema.MSAConfig,
-    schema.BertConfig,
-    schema.AFTConfig,
-    schema.ClassifierConfig,
 ):
     """Each flag as an attribute. `Config(num_layers=2)` builds one with no command line."""
 

@@ -10,12 +10,20 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from megalite.messages import UserError
 
+_METAVARS = {  # by the last word of a flag's name
+    **dict.fromkeys(("path", "model", "from", "pretrained"), "PATH"),
+    **dict.fromkeys(("save", "load", "dir", "structures"), "FOLDER"),
+    **dict.fromkeys(("file", "exclude", "replies"), "FILE"),
+    **{"column": "COLUMN", "keys": "KEY", "include": "GLOB", "split": "A,B,C", "encoding": "NAME", "shard": "I/N"},
+}
+
 
 def flag(default: Any, help: str, **options: Any) -> Any:
     """A dataclass field that is also a flag.
 
-    Options: `choices`; the bounds `least`, `most` and `below`; `off`, the name of a flag that sets it to False; and
-    `models` or `without`, the scripts that have the flag or lack it. A user's own script has every flag.
+    Options: `choices`; the bounds `least`, `most` and `below`; `off`, the name of a flag that sets it to False;
+    `models` or `without`, the scripts that have the flag or lack it; and `hidden`, those that take it only for the sake
+    of Megatron's command lines. A user's own script has every flag.
     """
     return dataclasses.field(default=default, metadata={"help": help, **options})
 
@@ -64,7 +72,9 @@ def add_flags(parser: Parser, group: type, defaults: Mapping[str, Any], model: s
             kind = next(option for option in get_args(kind) if option is not NoneType)
         default = defaults.get(field.name, field.default)
         text = about["help"] if default is None or default is False else f"{about['help']} (default: {default})"
-        options: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
+        text = argparse.SUPPRESS if model in about.get("hidden", []) else text.replace("%", "%%")
+        options: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS, "help": text}
+        metavar = {int: "N", float: "X"}.get(kind) or _METAVARS.get(field.name.rpartition("_")[2], "TEXT")
         name = flag_name(field.name)
         if kind is bool:
             section.add_argument(name, action="store_true", **options)
@@ -72,11 +82,12 @@ def add_flags(parser: Parser, group: type, defaults: Mapping[str, Any], model: s
                 options["help"] = f"the reverse of {name}"
                 section.add_argument(about["off"], action="store_false", **options)
         elif get_origin(kind) is list:
-            section.add_argument(name, nargs="+", metavar="X", **options)
+            section.add_argument(name, nargs="+", metavar=metavar, **options)
         elif "choices" in about:
-            section.add_argument(name, choices=about["choices"], **options)
+            choices = about["choices"](model) if callable(about["choices"]) else about["choices"]
+            section.add_argument(name, choices=choices, **options)
         else:
-            section.add_argument(name, type=kind, metavar="N" if kind is int else "X", **options)
+            section.add_argument(name, type=kind, metavar=metavar, **options)
 
 
 def check_bounds(config: Any) -> None:

@@ -24,3 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **{"lr_hold_iters": 5000, "clip_grad": 1.0},
     },
 }
+
+
+def presets_for(model: str | None) -> list[str]:
+    return [name for name, preset in PRESETS.items() if model is None or preset.get("model_type", model) == model]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megalite.config.flags import flag
-from megalite.config.presets import PRESETS
+from megalite.config.presets import presets_for
 
 TOKENIZER_TYPES = (
     *("MSA", "Protein", "BertWordPieceLowerCase", "BertWordPieceCase", "SentencePieceTokenizer", "GPT2BPETokenizer"),
@@ -35,12 +35,12 @@ class LayoutConfig:
 class ModelConfig:
     """model"""
 
-    preset: str = flag("tiny", "a set of defaults; other flags win over it", choices=tuple(PRESETS))
+    preset: str = flag("tiny", "a set of defaults; other flags win over it", choices=presets_for)
     num_layers: int = flag(4, "layers", least=1)
     hidden_size: int = flag(64, "width of the hidden states", least=1)
     num_attention_heads: int = flag(4, "attention heads", least=1, without=["aft"])
     ffn_hidden_size: int = flag(None, "width of the MLP (default: 4 x hidden)", least=1)
-    seq_length: int = flag(128, "longest sequence, in tokens; alignments use --max-length instead", least=2)
+    seq_length: int = flag(128, "longest sequence, in tokens", least=2, hidden=["msa"])
     max_position_embeddings: int = flag(None, "size of the position table (default: what the samples need)", least=2)
     hidden_dropout: float = flag(0.1, "dropout on embeddings and residual branches", least=0, below=1)
     attention_dropout: float = flag(
@@ -113,9 +113,9 @@ class TokenizerConfig:
     """tokenizer (a preprocessed dataset brings its own)"""
 
     tokenizer_type: str | None = flag(
-        None, "how input becomes ids (default: by the input and the flags below)", choices=TOKENIZER_TYPES
+        None, "how input becomes ids (default: by the input and these flags)", choices=TOKENIZER_TYPES, hidden=["msa"]
     )
-    vocab_file: str | None = flag(None, "WordPiece's vocab.txt, or GPT-2's vocab.json")
+    vocab_file: str | None = flag(None, "WordPiece's vocab.txt, or GPT-2's vocab.json", hidden=["msa"])
     merge_file: str | None = flag(None, "GPT-2's merges.txt", without=["msa"])
     tokenizer_model: str | None = flag(None, "a SentencePiece file, or a Hugging Face name or folder", without=["msa"])
     vocab_size: int | None = flag(
@@ -152,7 +152,7 @@ class InputConfig:
 class DataConfig:
     """data"""
 
-    data_path: list[str] | None = flag(None, "dataset prefixes, weights and prefixes, or raw files and folders")
+    data_path: list[str] | None = flag(None, "raw files and folders; to pretrain, also datasets, or a blend")
     split: str = flag("969,30,1", "shares of --data-path for training, validation and test")
     train_data_path: list[str] | None = flag(None, "the training set, in place of --data-path and --split")
     valid_data_path: list[str] | None = flag(None, "the validation set")
@@ -179,7 +179,7 @@ class OutputConfig:
     finetune: bool = flag(False, "take only the weights from --load")
     skip_train: bool = flag(False, "only evaluate")
     save_interval: int = flag(1000, "steps between checkpoints", least=1)
-    keep_checkpoints: int | None = flag(None, "keep the newest N and the best by validation loss, not all", least=1)
+    keep_checkpoints: int | None = flag(None, "keep the newest N and the best by validation, not all", least=1)
     eval_interval: int = flag(1000, "steps between validation passes", least=1)
     eval_iters: int | None = flag(None, "global batches to evaluate; 0 for none (default: each item once)", least=0)
     log_interval: int = flag(10, "steps between lines of metrics, which are means over those steps", least=1)

@@ -137,6 +137,8 @@ def _choose_tokenizer(config: Config) -> Tokenizer:
     if (kind or "").startswith("BertWordPiece") and "tokenizer_type" not in config.given and not config.vocab_file:
         kind = config.tokenizer_type = None  # Megatron's scripts name it as a default, even for alignments
     if config.model_type == "msa" or (config.vocab_file and read_vocabulary(Path(config.vocab_file)) == TOKENS):
+        if "tokenizer_type" in config.given and kind != "MSA":
+            notice(f"--tokenizer-type {kind} has no effect: alignments have their own vocabulary.")
         kind = "MSA"
     if kind and (tokenizer := build_tokenizer(kind, config)):
         return tokenizer
