@@ -199,7 +199,7 @@ def test_published_tokenizers_give_transformers_ids(index, hub, name, kind, file
 
 
 def test_the_real_novels_and_the_cornell_files_come_through_whole(index, real_data):
-    for path in sorted((real_data / "text/novels").iterdir())[:3]:
+    for path in sorted((real_data / "text/novels").iterdir()):
         data = gzip.decompress(path.read_bytes())
         text = data.decode("utf-8-sig" if data == data.decode(errors="ignore").encode() else "cp1252").replace(
             "\r\n", "\n"
