@@ -98,7 +98,9 @@ class Pairs(AFTSamples):
         super().__init__(corpus, documents, order, config, len(self.kept))
         self.why_empty = f"every pair there is over --seq-length {config.seq_length}. Raise it"
         if dropped := len(documents) - len(self.kept):
-            notice(f"{dropped:,} of {count(len(documents), 'pair')} are over --seq-length, and are dropped.")
+            notice(
+                f"{dropped:,} of {count(len(documents), 'pair')} are over --seq-length {config.seq_length}: dropped."
+            )
 
     def _pair(self, index: int) -> int:
         return int(self.kept[self.order.item(index, self.num_items)])

@@ -51,7 +51,7 @@ def encode_examples(
             ids = np.concatenate([ids[: room - of_end], ids[len(ids) - of_end :]])
         yield Encoded(record.name, record.place, *frame([ids], segments, tokenizer), example.label)
     if cut:
-        kept = "both ends" if config.keep_ends else "the start, or a record's latest visits"
+        kept = "the latest visits" if record.numbers else "both ends" if config.keep_ends else "the start"
         notice(f"{origin}: {count(cut, 'example')} over {room:,} tokens, cut to {kept}.")
     if unknown:
         notice(f"{origin}: {unknown:,} of {count(total, 'token')} are unknown to {tokenizer}.")
