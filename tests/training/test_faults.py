@@ -121,12 +121,12 @@ def die():
 
 
 def die_before_the_second_manifest():
-    write = saver.write_text
+    write = saver.write_file
 
     def dying(path, text):
         return die() if path.name == "manifest.json" and "iter_0000008" in str(path) else write(path, text)
 
-    saver.write_text = dying
+    saver.write_file = dying
 
 
 def test_a_kill_in_the_middle_of_a_save_costs_the_last_steps_only(unbroken, flags, tmp_path):
