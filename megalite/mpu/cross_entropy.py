@@ -16,42 +16,41 @@ _MOST_LOGITS = 1 << 28
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, first_id: int) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, target: Tensor, first_id: int, overwrite: bool) -> tuple[Tensor, Tensor]:
         axis = get_grid().tensor
         local = target - first_id
         column = local.clamp(0, logits.shape[-1] - 1).unsqueeze(-1)
         held = column.squeeze(-1) == local
         local_peak, best = logits.max(-1)
         peak = axis.all_reduce(local_peak.to(torch.float32, copy=True), dist.ReduceOp.MAX)
-        shifted = logits - peak.unsqueeze(-1)  # fp32
+        reused = logits if overwrite and logits.dtype == torch.float32 else None
+        shifted = torch.sub(logits, peak.unsqueeze(-1), out=reused)  # fp32
         chosen = torch.where(held, shifted.gather(-1, column).squeeze(-1), 0)
         weights = shifted.exp_()
         correct = (best == local) & (local_peak == peak)
         total, chosen, correct = axis.all_reduce(torch.stack([weights.sum(-1), chosen, correct.float()]))
         ctx.save_for_backward(weights, total, column, held)
-        ctx.dtype = logits.dtype
+        ctx.dtype, ctx.overwrite = logits.dtype, overwrite
         ctx.mark_non_differentiable(correct)
         return total.log() - chosen, correct
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
         weights, total, column, held = ctx.saved_tensors
-        result = weights * (grad / total).unsqueeze(-1)
-        return result.scatter_add_(-1, column, -(grad * held).unsqueeze(-1)).to(ctx.dtype), None, None
-
-
-def cross_entropy_and_hits(logits: Tensor, target: Tensor, first_id: int) -> tuple[Tensor, Tensor]:
-    """For each target, the loss, and 1 if it is the likeliest token. `logits` start at the token `first_id`."""
-    return _CrossEntropy.apply(logits, target, first_id)
+        result = torch.mul(weights, (grad / total).unsqueeze(-1), out=weights if ctx.overwrite else None)
+        return result.scatter_add_(-1, column, -(grad * held).unsqueeze(-1)).to(ctx.dtype), None, None, None
 
 
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, first_id: int
 ) -> tuple[Tensor, Tensor]:
-    """The same from the states and the table. Over a gigabyte of logits are made in chunks, and again in backward."""
+    """For each target, the loss, and 1 if it is the likeliest token. `weight` starts at the token `first_id`.
+
+    The logits' buffer becomes their gradient's. Over a gigabyte of them are made in chunks, and again in backward.
+    """
 
     def score(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return cross_entropy_and_hits(F.linear(x, weight, bias), target, first_id)
+        return _CrossEntropy.apply(F.linear(x, weight, bias), target, first_id, True)
 
     shard = getattr(weight, "shard", None)  # every rank must cut alike, though their shares may differ by a row
     rows = max(1, _MOST_LOGITS * get_grid().tensor.size // (shard.shape[0] if shard else len(weight)))
@@ -69,4 +68,4 @@ def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) 
     widths[axis.rank] = vocab_parallel_logits.shape[-1]
     if axis.size > 1:
         dist.all_reduce(widths, group=axis.host)
-    return cross_entropy_and_hits(vocab_parallel_logits, target, int(widths[: axis.rank].sum()))[0]
+    return _CrossEntropy.apply(vocab_parallel_logits, target, int(widths[: axis.rank].sum()), False)[0]

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from megalite import mpu
-from megalite.mpu.cross_entropy import cross_entropy_and_hits
+from megalite.mpu import cross_entropy
 from tests.jobs import on_ranks
 
 
@@ -38,7 +38,12 @@ def check_layers(device):
     mine = mpu.scatter_to_tensor_model_parallel_region(logits)
     expected = F.cross_entropy(logits.mT, ids, reduction="none")
     same(mpu.vocab_parallel_cross_entropy(mine, ids), expected, [(logits, logits)])
-    assert torch.equal(cross_entropy_and_hits(mine, ids, table.ids.start)[1].bool(), logits.argmax(-1) == ids)
+    for cross_entropy._MOST_LOGITS in (12, 1 << 28):  # in chunks, and whole
+        states, logits = mpu.copy_to_tensor_model_parallel_region(x).flatten(0, 1), F.linear(x, weight).flatten(0, 1)
+        targets = torch.cat([logits[:5].argmax(1), ids[1]])
+        losses, hits = cross_entropy.linear_cross_entropy(states, table.weight, None, targets, table.ids.start)
+        same(losses, F.cross_entropy(logits, targets, reduction="none"), [(x, x), (table.weight, weight)])
+        assert torch.equal(hits.bool(), logits.argmax(1) == targets)
 
     data = {"a": torch.arange(6).view(1, 2, 3), "b": torch.tensor(7)}
     got = mpu.broadcast_data(["b", "a"], None if mpu.get_tensor_model_parallel_rank() else data, torch.int64)
