@@ -16,17 +16,15 @@ _HEAD = "| | tokens a second | ratio | MFU | of the matmul rate | peak memory | 
 
 
 def run(case: Case, seconds: float, deadline: float) -> dict[str, Result]:
-    results = {}
-    for name, compiled in reversed(case.contenders):
-        label = f"{name}, {'compiled' if compiled else 'eager'}"
+    """On a GPU the contenders run one after another, megalite first, since each may need most of its memory."""
+    every = {f"{name}, {'compiled' if compiled else 'eager'}": (name, compiled) for name, compiled in case.contenders}
+    results: dict[str, Result] = {}
+    for group in [every] if case.device == "cpu" else [{label: every[label]} for label in reversed(every)]:
         if time.monotonic() > deadline:
-            print(f"{case.name}: {label} is not timed, for lack of --minutes")
-            continue
-        try:
-            results[label] = measure(case, name, compiled, seconds)
-        except (ImportError, torch.OutOfMemoryError) as error:
-            print(f"{case.name}: {label} is not timed: {str(error).splitlines()[0]}")
-    return dict(reversed(results.items()))
+            print(f"{case.name}: not timed, for lack of --minutes: {'; '.join(group)}")
+        else:
+            results |= measure(case, group, seconds)
+    return {label: results[label] for label in every if label in results}
 
 
 def table(results: dict[str, Result]) -> str:
@@ -60,7 +58,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (default: all for this device)")
-    parser.add_argument("--seconds", type=float, default=3 if device == "cuda" else 15, help="to time each for")
+    parser.add_argument("--seconds", type=float, default=3 if device == "cuda" else 20, help="to time each for")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no contender after this long")
     parser.add_argument("--chart", type=Path, default=Path("runs/benchmarks.png"), help="where the chart goes")
     args, more = parser.parse_known_args()  # any training flag goes to every contender

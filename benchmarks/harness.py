@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import cycle, islice
@@ -25,7 +26,10 @@ from megalite.training.profile import largest
 from megalite.training.trainer import Trainer
 
 WARM_UP = 4  # steps on a GPU; a compiled peer also sees each of its batches once
+SPANS = 15
 PEER_BATCHES = 24  # built beforehand, so a peer pays nothing for its data
+
+_turns: Iterator[Any]  # in a contender's process
 
 Peer = Callable[[Config, Samples], tuple[nn.Module, Callable[[list[dict[str, Any]]], Any]]]
 
@@ -57,12 +61,36 @@ class Result:
     matmul_flops: float
 
 
-def measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_measure, case, name, compiled, seconds).result()
+def measure(case: Case, contenders: Mapping[str, tuple[str, bool]], seconds: float) -> dict[str, Result]:
+    """The contenders' spans take turns, so that a machine whose speed drifts treats them alike."""
+    results, spawn = dict[str, Result](), multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        waiting = {
+            label: stack.enter_context(ProcessPoolExecutor(1, spawn, _enter, (case, *contender, seconds)))
+            for label, contender in contenders.items()
+        }
+        while waiting:
+            for label, process in list(waiting.items()):
+                try:
+                    if (result := process.submit(_advance).result()) is None:
+                        continue
+                    results[label] = result
+                except (ImportError, torch.OutOfMemoryError) as error:
+                    print(f"{case.name}: {label} is not timed: {str(error).splitlines()[0]}")
+                del waiting[label]
+    return results
 
 
-def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
+def _enter(*arguments: Any) -> None:
+    global _turns
+    _turns = _measure(*arguments)
+
+
+def _advance() -> Result | None:
+    return next(_turns)
+
+
+def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Iterator[Result | None]:
     started, ours = time.perf_counter(), name == "megalite"
     flags = f"{case.flags} --device {case.device} --{'' if compiled and ours else 'no-'}compile --lr 1e-4"
     (config, dtype), device = settle(case.script, flags.split()), torch.device(case.device)
@@ -77,9 +105,10 @@ def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
     list(islice(steps, 1 if device.type == "cpu" else WARM_UP + PEER_BATCHES * (compiled and not ours)))
     rates, tokens, flops = [], 0.0, 0.0
     with torch.compiler.set_stance("fail_on_recompile" if ours else "default"):
-        for _ in range(5):
+        for _ in range(SPANS):
+            yield None
             start, before = _now(device), tokens
-            while tokens == before or time.perf_counter() - start < seconds / 5:
+            while tokens == before or time.perf_counter() - start < seconds / SPANS:
                 more_tokens, more_flops = next(steps)
                 tokens, flops = tokens + more_tokens, flops + more_flops
             rates.append((tokens - before) / (_now(device) - start))
@@ -91,7 +120,7 @@ def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Result:
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident
     rate = max(matmul_flops(device, dtype, 0.3) for _ in range(3))
     known = peak_flops(device, dtype) if device.type == "cuda" else rate
-    return Result(statistics.median(rates), flops / tokens, peak, first_step, known, rate)
+    yield Result(statistics.median(rates), flops / tokens, peak, first_step, known, rate)
 
 
 def _now(device: torch.device) -> float:
