@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import msa, text
 from benchmarks.harness import Case, Result, measure
-from megalite.messages import require
+from megalite.plots import new_figure
 
 CASES = {case.name: case for module in (msa, text) for case in module.CASES}
 _HEAD = "| | tokens a second | ratio | MFU | of the matmul rate | peak memory | first step |\n|---|" + "---:|" * 6
@@ -43,7 +43,7 @@ def table(results: dict[str, Result]) -> str:
 
 
 def draw(cases: dict[str, dict[str, Result]], path: Path) -> None:
-    figure = require("matplotlib.figure", "plots").Figure((7, 0.3 + 1.7 * len(cases)), layout="constrained")
+    figure = new_figure(7, 0.3 + 1.7 * len(cases))
     for (name, results), axes in zip(cases.items(), figure.subplots(len(cases), squeeze=False)[:, 0], strict=True):
         colors = ["C0" if label.startswith("megalite") else "silver" for label in results]
         bars = axes.barh(list(results), [result.tokens_per_second for result in results.values()], color=colors)
