@@ -1,0 +1,46 @@
+"""Pretrain an MSA Transformer. `python pretrain_msa.py --help` lists the flags; docs/api.md explains the functions."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megalite import get_args, mpu
+from megalite.data.msa_dataset import build_datasets
+from megalite.model import MSAStage
+from megalite.model.transformer import Collector
+from megalite.training import Sums, pretrain
+from megalite.training.reports import ContactReports
+
+DEFAULTS = {"model_type": "msa"}
+
+
+def train_valid_test_datasets_provider(num_samples: list[int]) -> tuple[Any, Any, Any]:
+    """Packed: a micro-batch is several alignments end to end, and every rank builds its own copy."""
+    return build_datasets(get_args(), num_samples)
+
+
+def model_provider() -> MSAStage:
+    """The whole model, or this rank's stage of it."""
+    return MSAStage()
+
+
+def forward_step(data_iterator: Iterator[Any], model: MSAStage, input_tensor: Tensor | None) -> Tensor | Sums:
+    batch = next(data_iterator)
+    states = model.encode(batch, input_tensor)
+    if not mpu.is_pipeline_last_stage():
+        return states
+    losses, hits = model.score(states, batch["labels"])
+    return Sums(losses={"lm loss": losses.sum()}, metrics={"masked accuracy": hits.sum()})
+
+
+def main(argv: list[str] | None = None) -> None:
+    functions = train_valid_test_datasets_provider, model_provider, forward_step
+    pretrain(*functions, args_defaults=DEFAULTS, argv=argv, hooks=ContactReports())
+    if get_args().attention_save:
+        Collector.dump(Path(get_args().save or ".", "attention"))
+
+
+if __name__ == "__main__":
+    main()
