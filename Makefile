@@ -16,7 +16,7 @@ install: .venv/installed
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,7 +31,7 @@ bench: install
 gpu-check:
 	$(SYSTEM_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
 	$(SYSTEM_PYTHON) setup.py -q build_ext --inplace
-	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks --minutes 3 && exit $$status
+	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks --minutes 2 && exit $$status
 
 clean:
-	rm -rf .venv build dist *.egg-info megalite/data/*.so
+	rm -rf .venv build dist *.egg-info megalite/*.so

@@ -1,20 +1,21 @@
 """Train an Attention Free Transformer on text or dialogue. docs/api.md explains the three functions."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
 
 from megalite import get_args, mpu
-from megalite.data.aft_dataset import build_datasets
+from megalite.data.samples import Packed
+from megalite.data.splits import Splits
 from megalite.model import AFTStage
-from megalite.training import Sums, pretrain
-from megalite.training.reports import SampleReplies
+from megalite.model.aft.datasets import build_datasets
+from megalite.model.aft.reports import SampleReplies
+from megalite.training import Result, Sums, pretrain
 
 DEFAULTS = {"model_type": "aft"}
 
 
-def train_valid_test_datasets_provider(num_samples: list[int]) -> tuple[Any, Any, Any]:
+def train_valid_test_datasets_provider(num_samples: list[int]) -> Splits:
     """Packed: a micro-batch is its sequences end to end, with no padding."""
     return build_datasets(get_args(), num_samples)
 
@@ -24,7 +25,7 @@ def model_provider() -> AFTStage:
     return AFTStage()
 
 
-def forward_step(data_iterator: Iterator[Any], model: AFTStage, input_tensor: Tensor | None) -> Tensor | Sums:
+def forward_step(data_iterator: Iterator[Packed], model: AFTStage, input_tensor: Tensor | None) -> Tensor | Sums:
     batch = next(data_iterator)
     states = model.encode(batch, input_tensor)
     if not mpu.is_pipeline_last_stage():
@@ -35,9 +36,15 @@ def forward_step(data_iterator: Iterator[Any], model: AFTStage, input_tensor: Te
     return Sums({"lm loss": losses.sum()}, {"accuracy": hits.sum()})
 
 
-def main(argv: list[str] | None = None) -> None:
-    functions = train_valid_test_datasets_provider, model_provider, forward_step
-    pretrain(*functions, args_defaults=DEFAULTS, argv=argv, hooks=SampleReplies())
+def main(argv: list[str] | None = None) -> Result:
+    return pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        forward_step,
+        args_defaults=DEFAULTS,
+        argv=argv,
+        callbacks=[SampleReplies()],
+    )
 
 
 if __name__ == "__main__":

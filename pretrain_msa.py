@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from megalite import get_args, mpu
-from megalite.data.msa_dataset import build_datasets
+from megalite.data.samples import Packed
+from megalite.data.splits import Splits
 from megalite.model import MSAStage
-from megalite.model.transformer import Collector
-from megalite.training import Sums, pretrain
-from megalite.training.reports import ContactReports
+from megalite.model.msa.collector import Collector
+from megalite.model.msa.datasets import build_datasets
+from megalite.model.msa.reports import ContactReports
+from megalite.training import Result, Sums, pretrain
 
 DEFAULTS = {"model_type": "msa"}
 
 
-def train_valid_test_datasets_provider(num_samples: list[int]) -> tuple[Any, Any, Any]:
+def train_valid_test_datasets_provider(num_samples: list[int]) -> Splits:
     """Packed: a micro-batch is several alignments end to end, and every rank builds its own copy."""
     return build_datasets(get_args(), num_samples)
 
@@ -26,7 +27,7 @@ def model_provider() -> MSAStage:
     return MSAStage()
 
 
-def forward_step(data_iterator: Iterator[Any], model: MSAStage, input_tensor: Tensor | None) -> Tensor | Sums:
+def forward_step(data_iterator: Iterator[Packed], model: MSAStage, input_tensor: Tensor | None) -> Tensor | Sums:
     batch = next(data_iterator)
     states = model.encode(batch, input_tensor)
     if not mpu.is_pipeline_last_stage():
@@ -35,11 +36,18 @@ def forward_step(data_iterator: Iterator[Any], model: MSAStage, input_tensor: Te
     return Sums(losses={"lm loss": losses.sum()}, metrics={"masked accuracy": hits.sum()})
 
 
-def main(argv: list[str] | None = None) -> None:
-    functions = train_valid_test_datasets_provider, model_provider, forward_step
-    pretrain(*functions, args_defaults=DEFAULTS, argv=argv, hooks=ContactReports())
+def main(argv: list[str] | None = None) -> Result:
+    result = pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        forward_step,
+        args_defaults=DEFAULTS,
+        argv=argv,
+        callbacks=[ContactReports()],
+    )
     if get_args().attention_save:
         Collector.dump(Path(get_args().save or ".", "attention"))
+    return result
 
 
 if __name__ == "__main__":

@@ -6,6 +6,6 @@ from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 
 ParallelCompile().install()
-helper = Pybind11Extension("megalite.data._helpers", sorted(glob("csrc/*.cpp")), depends=glob("csrc/*.h"), cxx_std=17)
+helper = Pybind11Extension("megalite._helpers", sorted(glob("csrc/*.cpp")), depends=glob("csrc/*.h"), cxx_std=17)
 helper.extra_compile_args.append("-O3")  # some Pythons pass -O2, which leaves the parser's loops scalar
 setup(ext_modules=[helper])

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import msa, text
+from benchmarks import host, msa, text
 from benchmarks.harness import Case, Result, measure
 from megalite.plots import new_figure
 
-CASES = {case.name: case for module in (msa, text) for case in module.CASES}
-_HEAD = "| | tokens a second | ratio | MFU | of the matmul rate | peak memory | first step |\n|---|" + "---:|" * 6
+CASES = {case.name: case for module in (host, msa, text) for case in module.CASES}
+_HEAD = (
+    "| | tokens a second | ratio | a step | MFU | of the matmul rate | peak memory | first step |\n|---|" + "---:|" * 7
+)
 
 
 def run(case: Case, seconds: float, deadline: float) -> dict[str, Result]:
@@ -29,14 +31,16 @@ def run(case: Case, seconds: float, deadline: float) -> dict[str, Result]:
 
 def table(results: dict[str, Result]) -> str:
     """Every contender is credited with megalite's FLOPs a token, which leave out the work that it skips."""
-    first, work = next(iter(results.values())), max(result.flops_per_token for result in results.values())
+    first = next(iter(results.values()))
+    work = max(result.flops_per_token for result in results.values())
     peak = max(result.peak_flops for result in results.values())
     matmul = max(result.matmul_flops for result in results.values())
     lines = [_HEAD]
     for label, result in results.items():
         rate = result.tokens_per_second
         lines.append(
-            f"| {label} | {rate:,.0f} | {rate / first.tokens_per_second:.2f} | {rate * work / peak:.0%} | "
+            f"| {label} | {rate:,.0f} | {rate / first.tokens_per_second:.2f} | {1000 * result.step_seconds:.1f} ms | "
+            f"{rate * work / peak:.0%} | "
             f"{rate * work / matmul:.0%} | {result.peak_bytes / 2**30:.2f} GiB | {result.first_step:.1f} s |"
         )
     return "\n".join(lines)
@@ -62,14 +66,17 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no contender after this long")
     parser.add_argument("--chart", type=Path, default=Path("runs/benchmarks.png"), help="where the chart goes")
     args, more = parser.parse_known_args()  # any training flag goes to every contender
-    if unknown := set(args.cases) - set(CASES):
+    unknown = set(args.cases) - set(CASES)
+    if unknown:
         parser.error(f"no case {', '.join(unknown)}; there are {', '.join(CASES)}")
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{hardware}, PyTorch {torch.__version__}", flush=True)
-    done, deadline = {}, time.monotonic() + 60 * args.minutes
+    done = {}
+    deadline = time.monotonic() + 60 * args.minutes
     for name in args.cases or [name for name, case in CASES.items() if case.device == device]:
         CASES[name] = dataclasses.replace(CASES[name], flags=" ".join([CASES[name].flags, *more]))
-        if results := run(CASES[name], args.seconds, deadline):
+        results = run(CASES[name], args.seconds, deadline)
+        if results:
             done[name] = results
             print(f"\n{name}: {CASES[name].flags}\n\n{table(results)}", flush=True)
     if done:

@@ -15,14 +15,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.msa import alignments
 from megalite.cli import main as megalite
 from megalite.config import Config
-from megalite.data.aft_dataset import Windows
-from megalite.data.alignments import find_alignments
 from megalite.data.indexed import open_corpus
 from megalite.data.samples import Order
+from megalite.data.sources import Share
 from megalite.files import atomic_file
+from megalite.formats.alignments import find_alignments
+from megalite.model.aft.samples import Windows
+from megalite.model.msa.plain import make_random_samples
 from megalite.tokenizer.lists import NullTokenizer
 
 
@@ -99,19 +100,18 @@ def huge(scratch: Path) -> str:
     parts = np.full(items, length, "<i4"), np.arange(items) * length, np.arange(items + 1)
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 1, items, items + 1)
     prefix.with_suffix(".idx").write_bytes(header + b"".join(part.tobytes() for part in parts))
-    config, started = (
-        Config(seq_length=50, tokenizer=NullTokenizer({"type": "NullTokenizer", "size": 100})),
-        time.perf_counter(),
-    )
-    samples = Windows(open_corpus(str(prefix)), range(items), Order(0, False), config)
+    tokenizer = NullTokenizer({"type": "NullTokenizer", "size": 100})
+    settings = Config(seq_length=50).freeze()
+    started = time.perf_counter()
+    samples = Windows(Share(open_corpus(str(prefix)), range(items), None), Order(0, False), settings, tokenizer)
     took = time.perf_counter() - started
-    assert samples.run(samples.num_items - 1)[0].tolist() == list(range(50, 100))
+    assert samples.make_sample(samples.num_items - 1).tokens.tolist() == list(range(50, 100))
     return f"{items * length:,} tokens open in {took * 1000:.0f} ms, and the last sample is right"
 
 
 def sample_builder() -> str:
-    samples = alignments(Config(max_tokens=16384, max_length=256, msa_shuffle=True))
-    took = seconds(lambda: [samples.pack([samples[index]]) for index in range(200)])
+    samples = make_random_samples(Config(max_tokens=16384, max_length=256, msa_shuffle=True).freeze())
+    took = seconds(lambda: [samples.pack([samples.make_sample(index)]) for index in range(200)])
     return f"the sample builder: {200 * 16384 / took / 1e6:.0f}M MSA tokens a second, masked and packed"
 
 

@@ -6,158 +6,204 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import cycle, islice
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from megalite.config import Config, parse_args, set_args
+from megalite.config.args import Config, set_args
+from megalite.config.command_line import parse_command_line
+from megalite.config.settings import Settings
 from megalite.data.loader import batch_ranges
-from megalite.data.samples import Samples
-from megalite.kernels.device import matmul_flops, peak_flops
+from megalite.data.samples import MegatronSample, Samples
+from megalite.kernels.device import DTYPES, measure_matmul_flops, peak_flops, read_clock
+from megalite.tokenizer.lists import NullTokenizer
 from megalite.training.job import join_job
-from megalite.training.profile import largest
-from megalite.training.trainer import Trainer
+from megalite.training.profile import list_largest
+from megalite.training.speed import PLAIN_BATCHES, take_plain_steps, take_steps
+from megalite.training.trainer import Trainer, build_chunks
 
 WARM_UP = 4  # steps on a GPU; a compiled peer also sees each of its batches once
 SPANS = 15
-PEER_BATCHES = 24  # built beforehand, so a peer pays nothing for its data
+OURS = "megalite"
 
-_turns: Iterator[Any]  # in a contender's process
 
-Peer = Callable[[Config, Samples], tuple[nn.Module, Callable[[list[dict[str, Any]]], Any]]]
+class Work(NamedTuple):
+    """Of a step."""
+
+    tokens: float
+    flops: float = 0.0  # 0 for a peer
+
+
+Peer = Callable[[Settings, Samples, bool], Iterator[Work]]  # the last argument says whether to compile
+MakeModel = Callable[[Settings], nn.Module]
+Collate = Callable[[list[MegatronSample]], Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Case:
-    """`peers` build a model whose forward gives the loss, and a function from samples to its arguments."""
-
     name: str
     device: str
     script: str
     flags: str
-    data: Callable[[Config], Samples]
+    make_samples: Callable[[Settings], Samples]
     peers: Mapping[str, Peer]
     compiled: tuple[bool, ...] = (False, True)
+    threads: int | None = None
 
     @property
     def contenders(self) -> list[tuple[str, bool]]:
-        return [(name, compiled) for name in (*self.peers, "megalite") for compiled in self.compiled]
+        return [(name, compiled) for name in (*self.peers, OURS) for compiled in self.compiled]
 
 
 @dataclass
 class Result:
     tokens_per_second: float
-    flops_per_token: float  # 0 for a peer
+    step_seconds: float
+    flops_per_token: float
     peak_bytes: int
     first_step: float  # seconds
     peak_flops: float
     matmul_flops: float
 
 
+_turns: Iterator[Result | None]  # in a contender's process
+
+
 def measure(case: Case, contenders: Mapping[str, tuple[str, bool]], seconds: float) -> dict[str, Result]:
     """The contenders' spans take turns, so that a machine whose speed drifts treats them alike."""
-    results, spawn = dict[str, Result](), multiprocessing.get_context("spawn")
+    results = {}
+    spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         waiting = {
-            label: stack.enter_context(ProcessPoolExecutor(1, spawn, _enter, (case, *contender, seconds)))
-            for label, contender in contenders.items()
+            label: stack.enter_context(ProcessPoolExecutor(1, spawn, _enter, (case, name, compiled, seconds)))
+            for label, (name, compiled) in contenders.items()
         }
         while waiting:
             for label, process in list(waiting.items()):
                 try:
-                    if (result := process.submit(_advance).result()) is None:
-                        continue
-                    results[label] = result
+                    result = process.submit(_take_turn).result()
                 except (ImportError, torch.OutOfMemoryError) as error:
                     print(f"{case.name}: {label} is not timed: {str(error).splitlines()[0]}")
-                del waiting[label]
+                    del waiting[label]
+                    continue
+                if result:
+                    results[label] = result
+                    del waiting[label]
     return results
 
 
-def _enter(*arguments: Any) -> None:
+def _enter(case: Case, name: str, compiled: bool, seconds: float) -> None:
     global _turns
-    _turns = _measure(*arguments)
+    _turns = _measure(case, name, compiled, seconds)
 
 
-def _advance() -> Result | None:
+def _take_turn() -> Result | None:
     return next(_turns)
 
 
 def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Iterator[Result | None]:
-    started, ours = time.perf_counter(), name == "megalite"
-    flags = f"{case.flags} --device {case.device} --{'' if compiled and ours else 'no-'}compile --lr 1e-4"
-    (config, dtype), device = settle(case.script, flags.split()), torch.device(case.device)
-    data = case.data(config)
-    steps = (
-        our_steps(case.script, config, data, dtype) if ours else _peer_steps(case.peers[name], config, data, compiled)
-    )
+    started = time.perf_counter()
+    is_ours = name == OURS
+    device = torch.device(case.device)
+    on_gpu = device.type == "cuda"
+    if case.threads:
+        torch.set_num_threads(case.threads)
+    compile_flag = "--compile" if compiled and is_ours else "--no-compile"
+    settings = settle(case.script, f"{case.flags} --device {case.device} {compile_flag} --lr 1e-4".split())
+    if on_gpu and not is_ours:
+        torch.backends.cuda.enable_cudnn_sdp(True)  # a peer keeps PyTorch's default, from before it compiles
+    samples = case.make_samples(settings)
+    steps = our_steps(case.script, settings, samples) if is_ours else case.peers[name](settings, samples, compiled)
     next(steps)
     first_step = time.perf_counter() - started
-    if device.type == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(not ours)  # a peer keeps PyTorch's default
-    list(islice(steps, 1 if device.type == "cpu" else WARM_UP + PEER_BATCHES * (compiled and not ours)))
-    rates, tokens, flops = [], 0.0, 0.0
-    with torch.compiler.set_stance("fail_on_recompile" if ours else "default"):
+    warm_up = WARM_UP + (PLAIN_BATCHES if compiled and not is_ours else 0)
+    list(islice(steps, warm_up if on_gpu else 1))
+
+    spans = []
+    with torch.compiler.set_stance("fail_on_recompile" if is_ours else "default"):
         for _ in range(SPANS):
             yield None
-            start, before = _now(device), tokens
-            while tokens == before or time.perf_counter() - start < seconds / SPANS:
-                more_tokens, more_flops = next(steps)
-                tokens, flops = tokens + more_tokens, flops + more_flops
-            rates.append((tokens - before) / (_now(device) - start))
-    if ours and compiled and device.type == "cuda":
+            spans.append(_time_span(steps, device, seconds / SPANS))
+    if is_ours and compiled and on_gpu:
         with torch.profiler.profile() as profiler:
             list(islice(steps, 3))
-        print(f"{case.name}: megalite's largest kernels\n{largest(profiler, True, 3)}", flush=True)
+        print(f"{case.name}: megalite's largest kernels\n{list_largest(profiler, True, 3)}", flush=True)
+
+    dtype = DTYPES[settings.speed.precision or "fp32"]
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident
-    rate = max(matmul_flops(device, dtype, 0.3) for _ in range(3))
-    known = peak_flops(device, dtype) if device.type == "cuda" else rate
-    yield Result(statistics.median(rates), flops / tokens, peak, first_step, known, rate)
+    matmul = max(measure_matmul_flops(device, dtype, 0.3) for _ in range(3))
+    every_step = [step for done, _ in spans for step in done]
+    yield Result(
+        tokens_per_second=statistics.median(sum(step.tokens for step in done) / took for done, took in spans),
+        step_seconds=statistics.median(took / len(done) for done, took in spans),
+        flops_per_token=sum(step.flops for step in every_step) / sum(step.tokens for step in every_step),
+        peak_bytes=torch.cuda.max_memory_allocated() if on_gpu else resident,
+        first_step=first_step,
+        peak_flops=peak_flops(device, dtype) if on_gpu else matmul,
+        matmul_flops=matmul,
+    )
 
 
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def _time_span(steps: Iterator[Work], device: torch.device, seconds: float) -> tuple[list[Work], float]:
+    started = read_clock(device)
+    done = [next(steps)]
+    while time.perf_counter() - started < seconds:
+        done.append(next(steps))
+    return done, read_clock(device) - started
 
 
-def settle(script: str, flags: list[str]) -> tuple[Config, torch.dtype]:
-    set_args(config := parse_args(flags, None, import_module(script).DEFAULTS))
-    return config, join_job(config)
+def settle(script: str, flags: list[str]) -> Settings:
+    """The tokenizer is one of `--vocab-size` ids, for the models that take any."""
+    settings = join_job(parse_command_line(flags, None, import_module(script).DEFAULTS))
+    size = (settings.tokenizing.vocab_size or 30522) - 4  # the special tokens are added
+    return settings.replace(tokenizer=NullTokenizer({"type": "NullTokenizer", "size": size}))
 
 
-def our_steps(script: str, config: Config, data: Samples, dtype: torch.dtype) -> Iterator[tuple[float, float]]:
-    """The real loader and the real step. Each gives its tokens and its FLOPs."""
-    functions, data.packed = import_module(script), True
-    trainer = Trainer(config, functions.model_provider, functions.forward_step, dtype)
-    steps = (trainer.step(data, batch) for batch in trainer.batches(data, batch_ranges(0, config.global_batch_size)))
-    return ((step.totals["tokens"], math.nan if step.skipped else step.totals["flops"]) for step in steps)
+def make_trainer(script: str, settings: Settings) -> Trainer:
+    functions = import_module(script)
+    set_args(Config.of(settings))
+    return Trainer(settings, build_chunks(functions.model_provider, settings), functions.forward_step)
 
 
-def _peer_steps(peer: Peer, config: Config, data: Samples, compiled: bool) -> Iterator[tuple[float, float]]:
-    """The usual best: fp32 weights under autocast, clipping and fused AdamW, with no wait for the device."""
-    model, collate = peer(config, data)
-    model.to(config.device).train()
+def our_steps(script: str, settings: Settings, samples: Samples) -> Iterator[Work]:
+    samples.packed = True
+    for step in take_steps(make_trainer(script, settings), samples):
+        yield Work(step.totals["tokens"], math.nan if step.update.skipped else step.totals["flops"])
+
+
+def plain_steps(make_model: MakeModel, settings: Settings, samples: Samples, compiled: bool) -> Iterator[Work]:
+    return map(Work, take_plain_steps(make_model(settings), settings, samples, compiled))
+
+
+def library_steps(
+    make_model: MakeModel, collate: Collate, settings: Settings, samples: Samples, compiled: bool
+) -> Iterator[Work]:
+    """Another library's model at its usual best: fp32 weights under autocast, clipping and fused AdamW."""
+    device = settings.layout.device
+    model = make_model(settings).to(device).train()
     batches = []
-    for indices in islice(batch_ranges(0, config.global_batch_size), PEER_BATCHES):
-        samples = [data[index] for index in indices]
-        inputs: list[Tensor] = [torch.as_tensor(array).to(config.device) for array in collate(samples)]
-        batches.append((inputs, data.pack(samples).num_tokens))
-    optimizer = torch.optim.AdamW(model.parameters(), config.lr, fused=True)
+    for indices in islice(batch_ranges(0, settings.length.global_batch_size), PLAIN_BATCHES):
+        inputs = [torch.as_tensor(array).to(device) for array in collate([samples[index] for index in indices])]
+        batches.append((inputs, samples.pack([samples.make_sample(index) for index in indices]).num_tokens))
+    optimizer = torch.optim.AdamW(model.parameters(), settings.optimizer.lr, fused=True)
     forward = torch.compile(model) if compiled else model
     for inputs, tokens in cycle(batches):
-        with torch.autocast(config.device, torch.bfloat16, enabled=config.bf16):
+        with torch.autocast(device, torch.bfloat16, enabled=settings.speed.bf16):
             loss = forward(*inputs)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), config.clip_grad)
+        nn.utils.clip_grad_norm_(model.parameters(), settings.optimizer.clip_grad)
         optimizer.step()
         optimizer.zero_grad()
-        yield tokens, 0.0
+        yield Work(tokens)
+
+
+def stack(samples: list[MegatronSample], key: str) -> np.ndarray:
+    return np.stack([np.asarray(sample[key]) for sample in samples])

@@ -29,7 +29,7 @@ def pauses() -> str:
     """The paper's model on small samples, so that a step is short and any hold-up by the writer shows."""
     steps: dict[bool, list[float]] = {False: [], True: []}
     copies, paused, written, savers = list[float](), list[float](), list[float](), list[Saver]()
-    step, save, write = Trainer.step, Saver.save, Saver._write
+    step, save, write = Trainer.start_step, Saver.save, Saver._write
 
     def timed(function: Any, times: list[float], *arguments: Any, **options: Any) -> Any:
         start, result = time.perf_counter(), function(*arguments, **options)
@@ -49,7 +49,7 @@ def pauses() -> str:
 
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # a GPU's host has a core to spare for the writer
     patches = (
-        (Trainer, "step", timed_step, step),
+        (Trainer, "start_step", timed_step, step),
         (Saver, "save", timed_save, save),
         (Saver, "_write", lambda *arguments: timed(write, written, *arguments), write),
     )

@@ -15,13 +15,21 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import msa, text
-from benchmarks.harness import our_steps, settle
-from megalite.config import Config
+from benchmarks import text
+from benchmarks.harness import make_trainer, settle
+from megalite.config import Settings
+from megalite.data.loader import batch_ranges
+from megalite.data.samples import Samples
 from megalite.messages import print_rank_0
+from megalite.model.msa.plain import make_random_samples
+from megalite.model.msa.settings import MSASettings
 from megalite.mpu.grid import get_grid
 
-_DATA = {"pretrain_msa": msa.alignments, "pretrain_bert": text.sequences, "pretrain_aft": text.windows}
+_DATA: dict[str, Callable[[Settings], Samples]] = {
+    "pretrain_msa": make_random_samples,
+    "pretrain_bert": text.sequences,
+    "pretrain_aft": text.windows,
+}
 _DEEP = "--max-length 256 --num-layers 4 --hidden-size 64 --device cpu"
 
 
@@ -50,25 +58,28 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
-def step_of(script: str, flags: list[str]) -> tuple[Config, Callable[[], object]]:
+def step_of(script: str, flags: list[str]) -> tuple[Settings, Callable[[], object]]:
     """A job's settings, and a function that takes its next step on samples that are as large as they allow."""
-    config, dtype = settle(script, flags)
-    config.vocab_size = 1000
-    return config, our_steps(script, config, _DATA[script](config), dtype).__next__
+    settings = settle(script, flags if script == "pretrain_msa" else [*flags, "--vocab-size", "1000"])
+    samples = _DATA[script](settings)
+    samples.packed = True
+    trainer = make_trainer(script, settings)
+    batches = trainer.batches(samples, batch_ranges(0, settings.length.global_batch_size))
+    return settings, lambda: trainer.finish_step(trainer.start_step(1, samples, batches))
 
 
 def one_step(flags: list[str]) -> None:
     with PeakMemory() as memory:
-        config, step = step_of("pretrain_msa", flags)
+        settings, step = step_of("pretrain_msa", flags)
         memory.reset()
-        before, started = memory.held, time.perf_counter()
+        before = memory.held
+        started = time.perf_counter()
         step()
     peak = max(get_grid().world.gather_objects(memory.peak - before)) / 2**20
-    shape = f"{config.max_tokens // config.max_length:,} x {config.max_length}"
+    msa = settings[MSASettings]
+    shape = f"{msa.max_tokens // msa.max_length:,} x {msa.max_length}, context {settings.layout.context_parallel_size}"
     seconds = time.perf_counter() - started
-    print_rank_0(
-        f"{shape}, context {config.context_parallel_size}: {peak:,.0f} MiB of activations a rank, {seconds:.0f} s"
-    )
+    print_rank_0(f"{shape}: {peak:,.0f} MiB of activations a rank, {seconds:.0f} s")
 
 
 def one_rank_of_512() -> None:
@@ -79,12 +90,10 @@ def one_rank_of_512() -> None:
     dist.init_process_group("fake", rank=0, world_size=512, store=FakeStore())
     flags = "--preset 1b --max-tokens 1024 --max-length 64 --tensor-model-parallel-size 8 --context-parallel-size 2"
     started = time.perf_counter()
-    config, step = step_of(
-        "pretrain_msa", f"{flags} --sequence-parallel --use-distributed-optimizer --device cpu".split()
-    )
+    _, step = step_of("pretrain_msa", f"{flags} --sequence-parallel --use-distributed-optimizer --device cpu".split())
     step()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"1b, a rank of {config.layout}: a first step after {time.perf_counter() - started:.0f} s, in {peak:.1f} GiB")
+    print(f"1b, a rank of 512: a first step after {time.perf_counter() - started:.0f} s, in {peak:.1f} GiB")
 
 
 def aft_scaling() -> None:

@@ -1,151 +1,174 @@
-"""BERT beside transformers', and AFT beside a plain PyTorch AFT and an SDPA decoder of the same size."""
+"""BERT beside transformers', AFT beside an SDPA decoder of its size, and both beside plain models."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness import Case
-from megalite.config import Config
-from megalite.data.aft_dataset import Windows
-from megalite.data.bert_dataset import BertSamples, build_datasets
+from benchmarks.harness import Case, Peer, library_steps, plain_steps, stack
+from megalite.config import Settings
 from megalite.data.indexed import Corpus
-from megalite.data.samples import Order, Samples
-from megalite.tokenizer.lists import NullTokenizer
+from megalite.data.samples import MegatronSample, Order, Samples
+from megalite.data.sources import Share
+from megalite.data.tokenizing import choose_tokenizer
+from megalite.model.aft.samples import Windows
+from megalite.model.aft.settings import AFTSettings
+from megalite.model.bert.samples import BertSamples
+
+_ORDER = Order(0, shuffled=True)
+_HEAD_SIZE = 64
 
 
-def _corpus(config: Config, lengths: Any, **description: str) -> Corpus:
-    size, dice = (config.vocab_size or 30522) - 4, np.random.default_rng(0)
-    config.tokenizer = NullTokenizer({"type": "NullTokenizer", "size": size})
-    return Corpus.in_memory("random ids", [[dice.integers(size, size=length)] for length in lengths], **description)
+def _random_documents(settings: Settings, lengths: Iterable[int], content: str) -> Share:
+    generator = np.random.default_rng(0)
+    size = len(choose_tokenizer(settings).ordinary)
+    documents = [[generator.integers(size, size=length)] for length in lengths]
+    return Share(Corpus.in_memory("random ids", documents, content=content), range(len(documents)), None)
 
 
-def sequences(config: Config, ragged: bool = False) -> Samples:
+def sequences(settings: Settings, ragged: bool = False) -> Samples:
     """Full ones or, if `ragged`, as long as paragraphs are: log-normal, with a median of 90 tokens."""
-    if config.data_path and (train := build_datasets(config, [0, 0, 0])[0]):
-        return train
-    room = config.seq_length - 2
-    lengths = (
-        np.random.default_rng(0).lognormal(np.log(90), 0.8, 2048).astype(int).clip(4, room) if ragged else [room] * 256
-    )
-    return BertSamples(_corpus(config, lengths, content="sequences"), range(len(lengths)), Order(0, True), config)
+    room = settings.network.seq_length - 2
+    lengths = np.full(256, room)
+    if ragged:
+        lengths = np.random.default_rng(0).lognormal(np.log(90), 0.8, 2048).astype(int).clip(4, room)
+    return BertSamples(_random_documents(settings, lengths, "sequences"), _ORDER, settings, choose_tokenizer(settings))
 
 
-def windows(config: Config) -> Samples:
-    return Windows(_corpus(config, [1 << 20]), range(1), Order(0, True), config)
+def windows(settings: Settings) -> Samples:
+    return Windows(_random_documents(settings, [1 << 20], "text"), _ORDER, settings, choose_tokenizer(settings))
 
 
 class Transformers(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, settings: Settings) -> None:
         from transformers import BertConfig, BertForMaskedLM
 
         super().__init__()
-        settings: dict[str, Any] = {
-            "vocab_size": config.tokenizer.vocab_size,
-            "hidden_size": config.hidden_size,
-            "num_hidden_layers": config.num_layers,
-            "num_attention_heads": config.num_attention_heads,
-            "intermediate_size": config.ffn_hidden_size,
-            "hidden_dropout_prob": config.hidden_dropout,
-            "attention_probs_dropout_prob": config.attention_dropout,
-            "attn_implementation": "sdpa",
-        }
-        self.model = BertForMaskedLM(BertConfig(**settings))
+        network = settings.network
+        config = BertConfig.from_dict(
+            {
+                "vocab_size": choose_tokenizer(settings).vocab_size,
+                "hidden_size": network.hidden_size,
+                "num_hidden_layers": network.num_layers,
+                "num_attention_heads": network.num_attention_heads,
+                "intermediate_size": network.ffn_hidden_size,
+                "hidden_dropout_prob": network.hidden_dropout,
+                "attention_probs_dropout_prob": network.attention_dropout,
+                "attn_implementation": "sdpa",
+            }
+        )
+        self.model = BertForMaskedLM(config)
 
     def forward(self, tokens: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
         return self.model(tokens, mask, labels=labels).loss
 
 
-def _padded_to_the_longest(samples: list[dict[str, Any]]) -> list[np.ndarray]:
+def _pad_to_the_longest(samples: list[MegatronSample]) -> list[np.ndarray]:
     """To a multiple of 8, and with no mask where there is no padding."""
-    tokens, labels, mask = (np.stack([one[key] for one in samples]) for key in ("text", "labels", "padding_mask"))
-    length = -(-mask.sum(1).max() // 8) * 8
-    return [one[:, :length] for one in (tokens, np.where(labels < 0, -100, labels), *[mask] * (not mask.all()))]
+    labels = stack(samples, "labels")
+    mask = stack(samples, "padding_mask")
+    longest = mask.sum(1).max()
+    inputs = [stack(samples, "text"), np.where(labels < 0, -100, labels), *([] if mask.all() else [mask])]
+    return [one[:, : longest + -longest % 8] for one in inputs]
 
 
 class PlainAFT(nn.Module):
     """AFT-local as it is usually written: cumulative sums, and the window as blocks. It is not safe for all keys."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.window = window = config.aft_window
-        self.u, self.v = (nn.Parameter(0.1 * torch.randn(config.seq_length, config.aft_bias_rank)) for _ in range(2))
-        back = torch.arange(window)[:, None] + window - torch.arange(2 * window)
-        self.inside = nn.Buffer((back >= 0) & (back < window))
+        aft = settings[AFTSettings]
+        self.window = aft.aft_window
+        self.u = nn.Parameter(0.1 * torch.randn(settings.network.seq_length, aft.aft_bias_rank))
+        self.v = nn.Parameter(0.1 * torch.randn(settings.network.seq_length, aft.aft_bias_rank))
+        back = torch.arange(self.window)[:, None] + self.window - torch.arange(2 * self.window)
+        self.inside = nn.Buffer((back >= 0) & (back < self.window))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         def blocks(x: Tensor) -> Tensor:
             x = x.unflatten(-2, (-1, self.window))
             return torch.cat([F.pad(x, (0, 0, 0, 0, 1, -1)), x], -2)
 
+        def sum_up(x: Tensor) -> Tensor:
+            return x.cumsum(1) + (extra @ blocks(x).to(q.dtype)).flatten(1, 2)
+
         extra = (self.u.unflatten(0, (-1, self.window)) @ blocks(self.v).mT).expm1() * self.inside
         shares = (k - k.amax(1, keepdim=True).detach()).float().exp()
-        weighted, total = (x.cumsum(1) + (extra @ blocks(x)).flatten(1, 2) for x in (shares * v, shares))
-        return q.sigmoid() * weighted / total
+        return (q.sigmoid() * sum_up(shares * v) / sum_up(shares)).to(q.dtype)
 
 
-class CausalAttention(nn.Module):
-    def __init__(self, config: Config) -> None:
+class PlainAttention(nn.Module):
+    def __init__(self, settings: Settings, causal: bool) -> None:
         super().__init__()
+        network = settings.network
+        self.heads = max(1, network.hidden_size // _HEAD_SIZE) if causal else network.num_attention_heads
+        self.causal = causal
 
     def forward(self, *qkv: Tensor) -> Tensor:
-        q, k, v = (x.unflatten(-1, (-1, 64)).transpose(1, 2) for x in qkv)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2)
 
 
-class Block(nn.Module):
-    def __init__(self, config: Config, mixer: type[nn.Module]) -> None:
+MakeMixer = Callable[[Settings], nn.Module]
+
+
+class PlainLayer(nn.Module):
+    def __init__(self, settings: Settings, make_mixer: MakeMixer) -> None:
         super().__init__()
-        width, inner = config.hidden_size, config.ffn_hidden_size
-        self.qkv, self.mixer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), mixer(config)
-        self.out = nn.Sequential(nn.Linear(width, width), nn.Dropout(config.hidden_dropout))
-        mlp = nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width)
-        self.mlp = nn.Sequential(*mlp, nn.Dropout(config.hidden_dropout))
+        width = settings.network.hidden_size
+        inner = settings.network.ffn_hidden_size
+        dropout = nn.Dropout(settings.network.hidden_dropout)
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mixer = make_mixer(settings)
+        self.out = nn.Sequential(nn.Linear(width, width), dropout)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width), dropout
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.out(self.mixer(*self.qkv(x).chunk(3, -1)))
         return x + self.mlp(x)
 
 
-class Decoder(nn.Module):
-    def __init__(self, config: Config, mixer: type[nn.Module]) -> None:
+class PlainModel(nn.Module):
+    def __init__(self, settings: Settings, make_mixer: MakeMixer) -> None:
         super().__init__()
-        sizes = config.tokenizer.vocab_size, config.seq_length
-        self.tokens, self.positions = (nn.Parameter(0.02 * torch.randn(size, config.hidden_size)) for size in sizes)
-        blocks = [Block(config, mixer) for _ in range(config.num_layers)]
-        self.layers = nn.Sequential(nn.Dropout(config.hidden_dropout), *blocks, nn.LayerNorm(config.hidden_size))
+        network = settings.network
+        self.tokens = nn.Parameter(0.02 * torch.randn(choose_tokenizer(settings).vocab_size, network.hidden_size))
+        self.positions = nn.Parameter(0.02 * torch.randn(network.seq_length, network.hidden_size))
+        self.dropout = nn.Dropout(network.hidden_dropout)
+        self.layers = nn.Sequential(*(PlainLayer(settings, make_mixer) for _ in range(network.num_layers)))
+        self.norm = nn.LayerNorm(network.hidden_size)
 
-    def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        logits = self.layers(F.embedding(tokens, self.tokens) + self.positions) @ self.tokens.T
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-
-
-def _stacked(samples: list[dict[str, Any]]) -> list[np.ndarray]:
-    return [np.stack([one[key] for one in samples]) for key in ("tokens", "labels")]
-
-
-def _transformers(config: Config, _: Samples) -> tuple[nn.Module, Any]:
-    return Transformers(config), _padded_to_the_longest
+    def forward(self, tokens: Tensor, scored: Tensor | None, labels: Tensor) -> Tensor:
+        states = self.layers(self.dropout(F.embedding(tokens, self.tokens) + self.positions)).flatten(0, 1)
+        logits = self.norm(states if scored is None else states[scored]) @ self.tokens.T
+        return F.cross_entropy(logits.float(), labels)
 
 
-def _decoder(mixer: type[nn.Module], config: Config, _: Samples) -> tuple[nn.Module, Any]:
-    return Decoder(config, mixer), _stacked
+def _plain(make_mixer: MakeMixer) -> Peer:
+    return partial(plain_steps, partial(PlainModel, make_mixer=make_mixer))
+
+
+PLAIN_BERT = _plain(partial(PlainAttention, causal=False))
+PLAIN_AFT = _plain(PlainAFT)
 
 
 def _bert(name: str, device: str, flags: str, ragged: bool = False) -> Case:
+    peers: dict[str, Peer] = {"transformers": partial(library_steps, Transformers, _pad_to_the_longest)}
+    if not ragged:
+        peers["plain"] = PLAIN_BERT
     flags += " --bert-no-binary-head"
-    return Case(
-        name, device, "pretrain_bert", flags, partial(sequences, ragged=ragged), {"transformers": _transformers}
-    )
+    return Case(name, device, "pretrain_bert", flags, partial(sequences, ragged=ragged), peers)
 
 
 def _aft(device: str, layers: int, batch: int, length: int) -> Case:
     flags = f"--num-layers {layers} --hidden-size 256 --vocab-size 256 --micro-batch-size {batch} --seq-length {length}"
-    peers = {"SDPA decoder": partial(_decoder, CausalAttention), "plain AFT": partial(_decoder, PlainAFT)}
-    name = f"aft-{length}" + "-small" * (device == "cpu")
+    peers = {"SDPA decoder": _plain(partial(PlainAttention, causal=True)), "plain AFT": PLAIN_AFT}
+    name = f"aft-{length}-small" if device == "cpu" else f"aft-{length}"
     return Case(name, device, "pretrain_aft", flags, windows, peers, compiled=(device == "cuda",))
 
 

@@ -267,36 +267,9 @@ std::vector<std::pair<size_t, size_t>> find_ends(const py::bytes& data) {
   return ends;
 }
 
-// The rows to keep, in order. Identity is the share of a row's residues that a row kept before has too.
-Array<int64_t> thin_rows(const Array<uint8_t>& rows, int64_t most, double min_coverage, double max_identity) {
-  if (rows.ndim() != 2) throw std::invalid_argument("an alignment has rows and columns");
-  const int64_t depth = rows.shape(0), width = rows.shape(1);
-  const uint8_t* const first = rows.data();
-  std::vector<int64_t> kept;
-  {
-    py::gil_scoped_release released;
-    for (int64_t r = 0; r < depth && static_cast<int64_t>(kept.size()) < most; ++r) {
-      const uint8_t* const row = first + r * width;
-      const double residues = width - std::count(row, row + width, protein::kGap);
-      const auto is_twin = [&](int64_t earlier) {
-        const uint8_t* const other = first + earlier * width;
-        int32_t same = 0;
-        for (int64_t c = 0; c < width; ++c) same += (row[c] == other[c]) & (row[c] != protein::kGap);
-        return same / residues > max_identity;
-      };
-      const bool covers = r == 0 || residues / width >= min_coverage;
-      if (covers && (max_identity >= 1 || std::none_of(kept.begin(), kept.end(), is_twin))) kept.push_back(r);
-    }
-  }
-  const py::ssize_t count = kept.size();
-  return to_array(std::move(kept), {count});
-}
-
 }  // namespace
 
 void bind_alignments(py::module_& module) {
   module.def("parse_alignment", &parse_alignment, py::arg("data"), py::arg("line"));
   module.def("find_ends", &find_ends, py::arg("data"));
-  module.def("thin_rows", &thin_rows, py::arg("rows"), py::arg("most"), py::arg("min_coverage"),
-             py::arg("max_identity"));
 }

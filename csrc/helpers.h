@@ -14,7 +14,7 @@ namespace py = pybind11;
 template <class T>
 using Array = py::array_t<T, py::array::c_style>;
 
-// The MSA vocabulary, as in megalite/tokenizer/protein.py.
+// The MSA vocabulary, as in megalite/formats/proteins.py.
 namespace protein {
 constexpr int kMask = 1, kCls = 2, kFirstLetter = 5, kGap = 30, kEndOfQuery = 31;
 constexpr int id(char upper) { return upper == 'J' ? id('X') : kFirstLetter + (upper - 'A') - (upper > 'J'); }
@@ -52,6 +52,7 @@ Array<T> to_array(std::vector<T>&& values, std::vector<py::ssize_t> shape) {
 }
 
 void bind_alignments(py::module_& module);
+void bind_thinning(py::module_& module);
 void bind_msa_samples(py::module_& module);
 void bind_order(py::module_& module);
 void bind_text_samples(py::module_& module);

@@ -3,30 +3,40 @@
     torchrun --nproc_per_node=4 examples/own_model.py --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2
 
 It is the same run on any layout, and resumes on any. `Stage` deals out the layers and names their weights; `mpu`'s
-layers split the channels; `Dropout` draws masks that no layout changes.
+layers split the channels; `Dropout` draws masks that no layout changes. The `ModelSpec` at the end
+gives it `load_model` and `megalite plan --spec examples/own_model.py`.
 """
 
-import argparse
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megalite import get_args, mpu, print_rank_0
-from megalite.config import Config
-from megalite.model import Context, Dropout, Stage
+from megalite import ModelSpec, get_args, mpu, print_rank_0, register_model
+from megalite.config import Config, flag
+from megalite.inference import Predictor
+from megalite.model import Context, Costs, Dropout, Stage
 from megalite.training import pretrain
 
 SYMBOLS = 23
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionSettings:
+    """gated convolution"""
+
+    kernel_size: int = flag(4, "how many tokens a filter reads", least=1)
+
+
 class GatedConvolution(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         width = config.hidden_size
-        self.norm, self.dropout = nn.LayerNorm(width), Dropout(config)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = Dropout(config)
         self.gate = mpu.ColumnParallelLinear(width, width, gather_output=False)
         self.value = mpu.ColumnParallelLinear(width, width, gather_output=False)
         self.out = mpu.RowParallelLinear(width, width, input_is_parallel=True)
@@ -35,7 +45,8 @@ class GatedConvolution(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """`x` is `[tokens, hidden]`: the micro-batch's sequences end to end."""
-        normed, (channels, _, size) = self.norm(x), self.filters.shape
+        normed = self.norm(x)
+        channels, _, size = self.filters.shape
         values = torch.stack(context.split(self.value(normed)[0])).mT
         mixed = F.conv1d(F.pad(values, (size - 1, 0)), self.filters, groups=channels).mT.flatten(0, 1)
         return x + self.dropout(self.out(mixed * F.silu(self.gate(normed)[0]))[0], context.keys)
@@ -80,10 +91,34 @@ def forward_step(data_iterator: Iterator[Any] | None, model: Network, input_tens
     return loss, {"lm loss": loss}
 
 
-def more_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--kernel-size", type=int, default=4, help="how many tokens a filter reads")
+class ConvolutionCosts(Costs):
+    """For `megalite plan`. What is left out here is as in a Transformer."""
 
+    blocks = 1
+    mlp_width = 0
+    vocab_size = SYMBOLS
+
+    @property
+    def tensor_parts(self) -> int:
+        return self.hidden
+
+    def mixing_products(self, shape: tuple[int, ...]) -> float:
+        return shape[0] * self.hidden * (3 * self.hidden + self.settings[ConvolutionSettings].kernel_size)
+
+
+class Continuer(Predictor[Network]):
+    """What `load_model` gives."""
+
+    def next_symbol(self, symbols: list[int]) -> int:
+        return int(self.module(torch.tensor([symbols], device=self.device), None)[-1].argmax())
+
+
+SPEC = ModelSpec(
+    stage=Network, costs=ConvolutionCosts, predictor=Continuer, script=__file__, settings=(ConvolutionSettings,)
+)
+register_model(SPEC)
 
 if __name__ == "__main__":
-    pretrain(datasets_provider, Network, forward_step, more_flags, {"micro_batch_size": 4, "global_batch_size": 16})
+    defaults = {"model_type": SPEC.kind, "micro_batch_size": 4, "global_batch_size": 16}
+    pretrain(datasets_provider, Network, forward_step, args_defaults=defaults)
     print_rank_0(f"trained {get_args().iteration} steps")

@@ -3,21 +3,25 @@
 The names here load on first use, so that `megalite --help` and preprocessing do not import PyTorch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from megalite.lazy import load_on_use
 
 if TYPE_CHECKING:
     from megalite import mpu
-    from megalite.config import IterCounter, get_args
-    from megalite.data.sources import get_tokenizer
-    from megalite.inference import load_model, read_alignment
+    from megalite.config.args import IterCounter, get_args
+    from megalite.data.scripts import get_tokenizer
+    from megalite.formats.alignments import read_alignment
+    from megalite.inference.load import load_model
     from megalite.messages import UserError, print_rank_0
     from megalite.metrics import read_history
+    from megalite.specs import ModelSpec, register_model
     from megalite.training.timers import get_timers
 
 __version__ = "0.1.0"
 __all__ = [
     "IterCounter",
+    "ModelSpec",
     "UserError",
     "get_args",
     "get_timers",
@@ -27,24 +31,23 @@ __all__ = [
     "print_rank_0",
     "read_alignment",
     "read_history",
+    "register_model",
 ]
 
-_HOMES = {
-    "IterCounter": "config",
-    "UserError": "messages",
-    "get_args": "config",
-    "get_timers": "training.timers",
-    "get_tokenizer": "data.sources",
-    "load_model": "inference",
-    "print_rank_0": "messages",
-    "read_alignment": "inference",
-    "read_history": "metrics",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "mpu":
-        return import_module("megalite.mpu")
-    if name in _HOMES:
-        return getattr(import_module(f"megalite.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'megalite' has no attribute {name!r}")
+__getattr__ = load_on_use(
+    __name__,
+    {
+        "IterCounter": "megalite.config.args",
+        "ModelSpec": "megalite.specs",
+        "UserError": "megalite.messages",
+        "get_args": "megalite.config.args",
+        "get_timers": "megalite.training.timers",
+        "get_tokenizer": "megalite.data.scripts",
+        "load_model": "megalite.inference.load",
+        "mpu": "megalite.mpu",
+        "print_rank_0": "megalite.messages",
+        "read_alignment": "megalite.formats.alignments",
+        "read_history": "megalite.metrics",
+        "register_model": "megalite.specs",
+    },
+)

@@ -1,4 +1,4 @@
-"""Reading small files with clear errors, and writing so that no kill or full disk leaves half a file under its name."""
+"""Reading small files with clear errors, and writing so that no kill, full disk or slip of the user's costs a file."""
 
 import csv
 import io
@@ -8,15 +8,20 @@ import re
 import secrets
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from megalite.messages import UserError, require
+from megalite.messages import UserError, notice, require
 
 _SYNC_BYTES = 1 << 22
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SIGNED_NUMBER = re.compile(r"[-+][\d.,]*([eE][-+]?\d+)?")
+
+_inputs: set[str] | None = None  # the real paths of what the running command reads
 
 
 def read_bytes(path: Path) -> bytes:
@@ -34,14 +39,16 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text. Check the path, or save the file as UTF-8.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
-        if isinstance(value := json.loads(read_text(path)), dict):
-            return value
-        cause = "it holds no object"
+        value = json.loads(read_text(path))
+        if not isinstance(value, kind):
+            raise ValueError(f"it holds no {'object' if kind is dict else 'list'}")
     except ValueError as error:
-        cause = str(error)
-    raise UserError(f"{path} is not the JSON that is needed: {cause}. Check the path, or copy the file again.")
+        raise UserError(
+            f"{path} is not the JSON that is needed: {error}. Check the path, or copy the file again."
+        ) from None
+    return value
 
 
 def hub_folder(source: str, names: Sequence[str]) -> Path:
@@ -59,10 +66,33 @@ def hub_folder(source: str, names: Sequence[str]) -> Path:
 
 
 @contextmanager
+def protecting_inputs() -> Iterator[None]:
+    """Inside, no file is written over one that was passed to `note_inputs`."""
+    global _inputs
+    _inputs = set()
+    try:
+        yield
+    finally:
+        _inputs = None
+
+
+def note_inputs(paths: Iterable[Path]) -> None:
+    if _inputs is not None:
+        _inputs.update(map(os.path.realpath, paths))
+
+
+def check_not_an_input(path: Path) -> None:
+    if _inputs and os.path.realpath(path) in _inputs:
+        raise UserError(f"{path} is an input of this command, and would be overwritten. Choose another --output.")
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report a failure to write at or below `path` as the user's to mend."""
     try:
         yield
+    except BrokenPipeError:
+        raise  # from a line that was printed meanwhile
     except OSError as error:
         raise UserError(
             f"cannot write {path}: {error.strerror or error}. Free some space there, or choose a place that you can "
@@ -78,6 +108,7 @@ def partial_name(path: Path) -> Path:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole and on the disk."""
+    check_not_an_input(path)
     partial = partial_name(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,23 +117,26 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            check_not_an_input(path)  # it may have been read while this was written
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 
 
 @contextmanager
-def write_behind(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
+def write_behind(file: BinaryIO) -> Iterator[Callable[[memoryview], None]]:
     """A function that writes to `file`, while a thread brings what is written so far to the disk."""
     with ThreadPoolExecutor(1) as pool:
-        syncing, synced = pool.submit(lambda: None), 0
+        syncing = pool.submit(lambda: None)
+        synced = 0
 
-        def write(data: Any) -> None:
+        def write(data: memoryview) -> None:
             nonlocal syncing, synced
             file.write(data)
             if file.tell() - synced > _SYNC_BYTES and syncing.done():
                 syncing.result()  # the system reports a failed write only once
-                syncing, synced = pool.submit(os.fsync, file.fileno()), file.tell()
+                syncing = pool.submit(os.fsync, file.fileno())
+                synced = file.tell()
 
         yield write
         syncing.result()
@@ -128,35 +162,48 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def unique_names() -> Callable[[str], str]:
-    """A function that gives each name back, with ~2, ~3 and so on after one that it has given before."""
-    given: set[str] = set()
-
-    def unique(name: str) -> str:
-        result, number = name, 1
-        while result in given:
-            result = f"{name}~{(number := number + 1)}"
-        given.add(result)
-        return result
-
-    return unique
-
-
-def csv_text(rows: Iterable[Sequence[Any]]) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such text gets an apostrophe before it."""
-
-    def safe(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{cell}" if risky and not re.fullmatch(r"[-+][\d.,]*([eE][-+]?\d+)?", cell) else cell
-
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(safe, row) for row in rows)
-    return text.getvalue()
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the renames in a folder outlast a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_path(path: Path) -> None:
+    """Make a file's content, or the renames in a folder, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class UniqueNames:
+    """Gives each name back, with ~2, ~3 and so on after one that it has given before."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+        self.repeats = Counter[str]()
+
+    def make(self, name: str) -> str:
+        unique = name
+        while unique in self.given:
+            self.repeats[name] += 1
+            unique = f"{name}~{self.repeats[name] + 1}"
+        self.given.add(unique)
+        return unique
+
+
+def as_relative_path(name: str) -> str:
+    """A record's name as a path that cannot leave the folder or the archive that it is written to."""
+    parts = re.sub(r"[\\\x00-\x1f]", "_", name).split("/")
+    path = "/".join("_" * max(1, len(part)) if part in ("", ".", "..") else part for part in parts)
+    if path != name:
+        notice(f"the name {name!r} is not safe as a path, and is written as {path}.")
+    return path
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_keep_as_text, row) for row in rows)
+    return text.getvalue()
+
+
+def _keep_as_text(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula, so such text gets an apostrophe before it."""
+    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell

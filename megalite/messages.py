@@ -6,6 +6,7 @@ from importlib import import_module
 from types import ModuleType
 
 _said: set[str] = set()
+_output_is_closed = False
 
 
 class UserError(Exception):
@@ -19,14 +20,32 @@ def is_rank_0() -> bool:
 def print_rank_0(message: object) -> None:
     """Print a line once for the whole job."""
     if is_rank_0():
-        print(message, flush=True)
+        try:
+            print(message, flush=True)
+        except BrokenPipeError:
+            close_output()
+
+
+def close_output() -> None:
+    """The output's reader, such as `head`, has had enough. What is printed from now on goes nowhere."""
+    global _output_is_closed
+    _output_is_closed = True
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def output_is_closed() -> bool:
+    return _output_is_closed
 
 
 def notice(message: str) -> None:
-    """Tell the user, once, of something that they may not expect."""
+    """Tell the user, once in a run, of something that they may not expect."""
     if message not in _said:
         _said.add(message)
         print_rank_0(f"note: {message}")
+
+
+def forget_notices() -> None:
+    _said.clear()
 
 
 def print_error(message: object) -> None:

@@ -1,4 +1,4 @@
-"""Reading a run's metrics."""
+"""Reading and showing a run's metrics."""
 
 import json
 from contextlib import suppress
@@ -7,7 +7,17 @@ from typing import Any
 
 from megalite.messages import UserError
 
-Line = dict[str, Any]
+Line = dict[str, Any]  # `iteration`, `split`, and each metric's value, or None where it was not finite
+
+_FORMATS = {
+    "learning rate": ".2e",
+    "tokens per second": ",.0f",
+    "MFU": ".1%",
+    "loss scale": "g",
+    "skipped steps": "g",
+    "epoch": "g",
+    "examples": ",.0f",
+}
 
 
 def read_history(run: str | Path) -> list[Line]:
@@ -22,3 +32,11 @@ def read_history(run: str | Path) -> list[Line]:
         with suppress(ValueError):
             lines.append(json.loads(text))
     return [line for line in lines if isinstance(line, dict) and {"iteration", "split"} <= line.keys()]
+
+
+def metrics_in(line: Line) -> dict[str, float | None]:
+    return {name: value for name, value in line.items() if name not in ("iteration", "split")}
+
+
+def format_metric(name: str, value: float | None) -> str:
+    return "undefined" if value is None else format(value, _FORMATS.get(name, ".4f"))

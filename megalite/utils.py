@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from megalite.formats.proteins import PAD
 from megalite.mpu.grid import get_grid
 from megalite.mpu.random import current_micro_batch
-from megalite.tokenizer.protein import PAD
 
 __all__ = ["average_losses_across_data_parallel_group", "get_msa_masks_and_position_ids"]
 
@@ -18,7 +18,8 @@ def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tenso
     At the ragged end of a dataset some replicas have no micro-batch to take part with. There each keeps its own
     value, and the loop, which weights what is reported by the number of samples, still finds the right mean.
     """
-    grid, micro_batch = get_grid(), current_micro_batch()
+    grid = get_grid()
+    micro_batch = current_micro_batch()
     values = torch.stack([torch.as_tensor(loss, device=grid.device).detach().float().reshape(()) for loss in losses])
     if micro_batch is not None and not micro_batch.in_step:
         return values

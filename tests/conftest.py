@@ -77,15 +77,15 @@ def texts(tmp_path_factory):
 @pytest.fixture(scope="session")
 def records(tmp_path_factory):
     """Records of visits, with a planted rule: the label says whether E11.9 is among the codes."""
-    path, dice = tmp_path_factory.mktemp("records") / "records.jsonl", random.Random(0)
+    path, generator = tmp_path_factory.mktemp("records") / "records.jsonl", random.Random(0)
     with path.open("w") as file:
         for _ in range(1600):
             visits = [
-                [f"I{dice.randrange(20)}.{dice.randrange(2)}" for _ in range(dice.randint(1, 3))]
-                for _ in range(dice.randint(1, 4))
+                [f"I{generator.randrange(20)}.{generator.randrange(2)}" for _ in range(generator.randint(1, 3))]
+                for _ in range(generator.randint(1, 4))
             ]
-            if label := dice.randrange(2):
-                dice.choice(visits).append("E11.9")
+            if label := generator.randrange(2):
+                generator.choice(visits).append("E11.9")
             print(json.dumps({"visits": visits, "label": label}), file=file)
     return path
 

@@ -20,7 +20,7 @@ from megalite.mpu.grid import Axis
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}  # for shells
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "megalite.training.reports", "tests.jobs"])
+_context.set_forkserver_preload(["pytest", "torch._dynamo", "sklearn.metrics", "tests.preload", "tests.jobs"])
 
 
 def _rank_main(folder, environment, function, arguments):
@@ -106,7 +106,9 @@ def start(script, *flags, tensor=1, pipeline=1, data=1, context=1, device="cpu",
     """A training script on a layout. Each of `flags` is a path, or words with spaces between them."""
     ranks = tensor * pipeline * data * context
     layout = f"--tensor-model-parallel-size {tensor} --pipeline-model-parallel-size {pipeline} --device {device}"
-    layout += " --distributed-backend gloo" * (ranks > 1) + f" --context-parallel-size {context}" * (context > 1)
+    layout += f" --context-parallel-size {context}" * (context > 1)
+    if device == "cuda" and ranks > torch.cuda.device_count():  # else NCCL
+        layout += " --distributed-backend gloo"
     words = [word for flag in (layout, *flags) for word in (flag.split() if isinstance(flag, str) else [str(flag)])]
     return Job(ranks, run_script, script, words, patch)
 
@@ -117,7 +119,10 @@ def train(script, run, *flags, **options):
 
 
 def _on_grid(tensor, pipeline, device, function, arguments):
-    dist.init_process_group("gloo")
+    has_gpu_each = device == "cuda" and int(os.environ["WORLD_SIZE"]) <= torch.cuda.device_count()
+    if has_gpu_each:
+        torch.cuda.set_device(int(os.environ["RANK"]))
+    dist.init_process_group("nccl" if has_gpu_each else "gloo")
     mpu.initialize_model_parallel(tensor, pipeline, device=torch.device(device))
     result = function(*arguments)
     dist.barrier()

@@ -11,14 +11,22 @@ from functools import partial
 import numpy as np
 import pytest
 
-from megalite import read_alignment
+from megalite import load_model, read_alignment, specs
 from megalite.cli import main
 from megalite.data.generated import generated_text
 from tests.jobs import ENVIRONMENT, ROOT, Job, curve, run_script, train
 
 SIZE = "--num-layers 4 --hidden-size 16"
 SHORT = "--global-batch-size 8 --micro-batch-size 1 --eval-iters 1 --device cpu"
-ELSEWHERE = ("make ", "pip ", "sbatch ", "examples/", "python -m benchmarks", "python tools/f")  # each has its own test
+ELSEWHERE = (
+    "make ",
+    "pip ",
+    "sbatch ",
+    "examples/",
+    "python -m benchmarks",
+    "python tools/f",
+    "megalite check",
+)  # each has its own test
 _NAMES = "ALA CYS ASP GLU PHE GLY HIS ILE LYS LEU MET ASN PRO GLN ARG SER THR VAL TRP TYR"
 THREE = dict(zip("ACDEFGHIKLMNPQRSTVWY", _NAMES.split(), strict=True))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,18 +35,18 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.fixture(scope="module")
 def user_files(alignments, texts, records, tmp_path_factory):
     """The files that the docs name. A tiny model stands in a folder under each Hugging Face name, which then wins."""
-    folder, dice = tmp_path_factory.mktemp("docs"), np.random.default_rng(0)
+    folder, generator = tmp_path_factory.mktemp("docs"), np.random.default_rng(0)
     for name in ("alignments", "books", "structures", "deeploc"):
         (folder / name).mkdir()
     for path in sorted(alignments.iterdir())[-6:]:
         shutil.copy(path, folder / "alignments")
-        np.save(folder / "structures" / path.stem, (dice.random((len(read_alignment(path).query),) * 2) < 0.3))
+        np.save(folder / "structures" / path.stem, (generator.random((len(read_alignment(path).query),) * 2) < 0.3))
     query = read_alignment(shutil.copy(path, folder / "protein.a3m")).query
     atoms = (
         f"ATOM  {i:5}  CA  {THREE[a]} A{i:4}    {3.8 * (i % 5):8.3f}{i:8.3f}{0:8.3f}  1.00  0.00"
         for i, a in enumerate(query, 1)
     )
-    proteins = ["".join(dice.choice(list(THREE), 20)) for _ in range(24)]
+    proteins = ["".join(generator.choice(list(THREE), 20)) for _ in range(24)]
     table = "id,sequence,location\n" + "".join(f"p{i},{one},{'ab'[i % 2]}\n" for i, one in enumerate(proteins))
     files = {
         "protein.pdb": "\n".join(atoms),
@@ -93,7 +101,7 @@ def test_a_page_s_links_commands_and_programs_work(page, workplace, megalite):
         if language == "python":
             exec(block, {})
         for command in block.replace("\\\n", " ").splitlines() if language == "sh" else []:
-            if not command.startswith(ELSEWHERE):
+            if not command.startswith(ELSEWHERE) and "-m megalite check" not in command:
                 run_command(command, megalite, workplace)
 
 
@@ -113,13 +121,19 @@ def test_an_example_script_runs(name, workplace):
     assert (workplace / EXAMPLES[name][1]).exists()
 
 
-def test_a_model_of_one_s_own_is_the_same_run_on_any_layout_and_reshards(tmp_path):
-    script, flags = "examples/own_model.py", "--train-iters 20 --hidden-size 32 --kernel-size 5 --log-interval 1"
+def test_a_model_of_one_s_own_gets_layouts_a_plan_and_load_model_from_its_spec(megalite, monkeypatch, tmp_path):
+    monkeypatch.setattr(specs, "_registered", {})
+    plan = megalite("plan", "--spec", ROOT / "examples/own_model.py", "--hidden-size", 32, "--kernel-size", 5)
+    script = specs.find_spec("gated-convolution").script_path
+    flags = "--train-iters 20 --hidden-size 32 --kernel-size 5 --log-interval 1"
     train(script, tmp_path / "one", flags)
     train(script, tmp_path / "many", flags, "--exit-interval 8", tensor=2, pipeline=2)
     train(script, tmp_path / "many", flags, pipeline=3)
     losses = curve(tmp_path / "one")
     assert curve(tmp_path / "many") == pytest.approx(losses, abs=1e-4) and losses[20] < 0.8 * losses[1]
+    model = load_model(tmp_path / "many", "cpu")
+    assert f"gated-convolution: {sum(one.numel() for one in model.module.parameters()):,} parameters" in plan
+    assert model.next_symbol([3, 9, 14] * 4) == load_model(tmp_path / "one", "cpu").next_symbol([3, 9, 14] * 4)
 
 
 def test_a_short_fuzz_finds_nothing():

@@ -115,7 +115,8 @@ def test_a_run_that_a_release_began_goes_on_as_if_it_had_never_stopped(release, 
 def test_no_flag_is_lost(release, monkeypatch):
     monkeypatch.setattr(sys, "argv", [])
     for name, flags in expected_of(release)["flags"].items():
-        today = flags_in_help(ROOT / name) if name in RUNS else flags_in_help("megalite", name)
+        script = release / "scripts" / Path(name).name if name.startswith("examples/") else ROOT / name
+        today = flags_in_help(script) if name in RUNS else flags_in_help("megalite", name)
         assert set(flags) <= set(today), name
 
 
@@ -149,8 +150,8 @@ def write_release(release):
             stopped = Path(scratch, "stopped")
             train_released(release, script, unbroken)
             train_released(release, script, stopped, f"--exit-interval {STOP}")
-            checkpoint = f"iter_{STOP:07}"
-            shutil.copytree(stopped / checkpoint, release / "runs" / Path(script).stem / checkpoint)
+            for checkpoint in stopped.glob("iter_*"):  # a classifier has its best beside its last
+                shutil.copytree(checkpoint, release / "runs" / Path(script).stem / checkpoint.name)
             expected["metrics"][script] = [line for line in timeless(unbroken) if line["iteration"] > STOP]
     (release / "runs/expected.json").write_text(json.dumps(expected))
 

@@ -89,16 +89,17 @@ def packed(name: str, data: bytes, dice: random.Random) -> bytes:
 
 def fuzz(folder: Path, seconds: float, dice: random.Random) -> Counter[str]:
     from megalite.cli import preprocess
-    from megalite.config import Config
-    from megalite.data.examples import read_examples
-    from megalite.data.helpers import native
+    from megalite.config.groups import InputSettings
     from megalite.data.indexed import find_prefix, open_corpus
+    from megalite.formats.columns import ColumnSettings
+    from megalite.formats.examples import ExampleReader
     from megalite.messages import UserError
+    from megalite.native import native
 
     def one(name: str) -> None:
         (path := folder / name).write_bytes(packed(name, damaged(SEEDS[name], dice), dice))
         if name > "e" and dice.random() < 0.3:
-            list(read_examples([str(path)], Config(), labelled=dice.random() < 0.5))
+            list(ExampleReader(InputSettings(), ColumnSettings(), labelled=dice.random() < 0.5).read([str(path)]))
             return
         flags = {"tokenizer_type": "Character"} if name > "e" else {"tokenizer_type": "MSA", "max_identity": 0.9}
         preprocess.run(argparse.Namespace(input=[str(path)], output_prefix=folder / "set", workers=1, **flags))
@@ -138,8 +139,8 @@ def main() -> None:
         if args.helper is None:
             sys.exit(sanitized(Path(folder), sys.argv[1:]))
         if args.helper != "installed" and (spec := importlib.util.spec_from_file_location("_helpers", args.helper)):
-            sys.modules["megalite.data._helpers"] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules["megalite.data._helpers"])  # type: ignore[union-attr]
+            sys.modules["megalite._helpers"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["megalite._helpers"])  # type: ignore[union-attr]
         outcomes = fuzz(Path(folder), 60 * args.minutes, random.Random(args.seed))
     print(f"no crash and no hang: {outcomes['read']:,} inputs were read, and {outcomes['refused']:,} refused")
 

@@ -3,7 +3,9 @@
 import argparse
 import pickle
 import re
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +14,61 @@ from torch import Tensor
 
 from megalite.checkpoint.folder import Checkpoint
 from megalite.checkpoint.saver import write_checkpoint
+from megalite.checkpoint.state import SavedModel, SavedState
 from megalite.checkpoint.tensors import TensorReader
-from megalite.config import Config
+from megalite.config.settings import Settings, resolve
 from megalite.messages import UserError
-from megalite.model import STAGES
 from megalite.mpu.grid import Axis, alone
 from megalite.mpu.shards import Held, Shard
+from megalite.nn.stage import Stage
+from megalite.specs import all_specs
 
 Weights = dict[str, Tensor]
-Names = Mapping[str, str]  # from a pattern for the start of our name to theirs, where {} is q, k or v
 
 
-def is_head(name: str) -> bool:
-    """The parts that a pretrained model may lack."""
-    return name.removeprefix("model.").startswith(("head.", "pooler.", "binary.", "classes."))
+class Converter(ABC):
+    """Between a model's checkpoints and another library's files."""
+
+    def recognizes(self, source: str) -> bool:
+        """Whether `import_model` is the one to try, by the look of the path or the name."""
+        return False
+
+    def import_model(self, source: str, run: Path) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    def export_model(self, checkpoint: Checkpoint, output: Path) -> None: ...
+
+    def explain_no_export(self, model: SavedModel) -> str | None:
+        """Why the other library's format cannot hold this model, if it cannot."""
+        return None
 
 
-def config_of(checkpoint: Checkpoint) -> Config:
+def import_model(source: str, run: Path) -> None:
+    """Make `run` a run with the weights alone, at iteration 0."""
+    for spec in all_specs():
+        if spec.converter and spec.converter.recognizes(source):
+            spec.converter.import_model(source, run)
+            return
+    raise UserError(f"{source} is in no format that megalite imports. See megalite import --help.")
+
+
+def export_model(checkpoint: Checkpoint, output: Path) -> None:
+    converter = checkpoint.spec.converter if checkpoint.spec else None
+    if converter is None:
+        kind = checkpoint.kind or "custom"
+        raise UserError(f"{checkpoint.path} holds a model of the kind {kind}, which no other library's format fits.")
+    reason = converter.explain_no_export(checkpoint.state["model"])
+    if reason:
+        raise UserError(f"{checkpoint.path} cannot be exported: {reason}. Use it through megalite's own commands.")
+    converter.export_model(checkpoint, output)
+
+
+def settings_in(checkpoint: Checkpoint) -> Settings:
+    """Those that build its model."""
     model = checkpoint.state["model"]
-    if model["kind"] not in STAGES:
-        raise UserError(f"{checkpoint.path} holds a model of a script's own. Load it with that script's --load.")
-    settings = model["flags"] | model["task"]
-    return Config(**settings, model_type=model["kind"], saved_tokenizer=checkpoint.state["tokenizer"])
+    identity = {"model_type": model["kind"], "saved_tokenizer": checkpoint.state["tokenizer"]}
+    return resolve(model["flags"] | model["task"] | identity)
 
 
 def read_weights(checkpoint: Checkpoint) -> Weights:
@@ -54,41 +89,64 @@ def load_torch_file(path: Path) -> Any:
         raise UserError(f"{path} {cause}. Use the released file, or save the weights alone.") from None
 
 
-def _their_names(name: str, names: Names, letters: tuple[str, ...]) -> list[str]:
-    theirs = next(re.sub(old, new, name, count=1) for old, new in names.items() if re.match(old, name))
-    return [theirs.format(letter) for letter in letters] if "{}" in theirs else [theirs]
+@dataclass(frozen=True)
+class Renaming:
+    """From our names to another library's, which keeps Q, K and V as three weights."""
 
+    patterns: Mapping[str, str]  # from the start of our name to theirs, where {} stands for each of `qkv`
+    qkv: Sequence[str]
+    heads: int
 
-def to_theirs(weights: Weights, names: Names, heads: int, letters: tuple[str, ...]) -> Weights:
-    result: Weights = {}
-    for name, weight in weights.items():
-        keys = _their_names(name, names, letters)
-        parts = [one.flatten(0, 1) for one in weight.unflatten(0, (heads, 3, -1)).unbind(1)] if keys[1:] else [weight]
-        for key, part in zip(keys, parts, strict=True):
-            result[key] = part.clone(memory_format=torch.contiguous_format)
-    return result
+    def their_names(self, name: str) -> list[str]:
+        pattern = next(pattern for pattern in self.patterns if re.match(pattern, name))
+        theirs = re.sub(pattern, self.patterns[pattern], name, count=1)
+        return [theirs.format(part) for part in self.qkv] if "{}" in theirs else [theirs]
+
+    def to_theirs(self, weights: Weights) -> Weights:
+        result = {}
+        for name, weight in weights.items():
+            names = self.their_names(name)
+            parts = [weight]
+            if len(names) > 1:
+                parts = [part.flatten(0, 1) for part in weight.unflatten(0, (self.heads, 3, -1)).unbind(1)]
+            for their_name, part in zip(names, parts, strict=True):
+                result[their_name] = part.clone(memory_format=torch.contiguous_format)
+        return result
+
+    def to_ours(self, name: str, shape: tuple[int, ...], theirs: Weights, source: str) -> Tensor:
+        names = self.their_names(name)
+        each = (shape[0] // len(names), *shape[1:])
+        for their_name in names:
+            if their_name not in theirs or theirs[their_name].shape != each:
+                found = f"is {list(theirs[their_name].shape)}" if their_name in theirs else "is missing"
+                raise UserError(
+                    f"{source}: {their_name} {found}, and its settings call for {list(each)}. Check the files."
+                )
+        parts = [theirs[their_name].float() for their_name in names]
+        if len(parts) == 1:
+            return parts[0].clone(memory_format=torch.contiguous_format)
+        return torch.stack([part.unflatten(0, (self.heads, -1)) for part in parts], 1).view(shape)
 
 
 def write_import(
-    run: Path, config: Config, theirs: Weights, names: Names, letters: tuple[str, ...], source: str
+    run: Path, stage: type[Stage], settings: Settings, theirs: Weights, renaming: Renaming, source: str
 ) -> None:
-    """A run with the weights alone, at iteration 0."""
     with alone(), torch.device("meta"):
-        model = STAGES[config.model_type](config=config)
+        model = stage(config=settings)
     held = []
-    for name, wanted in model.named_parameters():
-        keys, shape = _their_names(name, names, letters), tuple(wanted.shape)
-        if is_head(name) and keys[0] not in theirs:
+    for name, parameter in model.named_parameters():
+        is_optional = name.partition(".")[0] in model.optional_parts
+        if is_optional and renaming.their_names(name)[0] not in theirs:
             continue
-        each = (shape[0] // len(keys), *shape[1:])
-        for key in keys:
-            if key not in theirs or theirs[key].shape != each:
-                found = f"is {list(theirs[key].shape)}" if key in theirs else "is missing"
-                raise UserError(f"{source}: {key} {found}, and its settings call for {list(each)}. Check the files.")
-        parts = [theirs[key].float() for key in keys]
-        heads = [part.unflatten(0, (config.num_attention_heads, -1)) for part in parts] if keys[1:] else []
-        weight = torch.stack(heads, 1).view(shape) if heads else parts[0].clone(memory_format=torch.contiguous_format)
-        held.append(Held(Shard.whole(f"model.{name}", shape), weight))
-    state = {"iteration": 0, "criterion": None, "model": model.describe(), "optimizer": None}
-    state["recipe"] = {"hidden_dropout": config.hidden_dropout, "attention_dropout": config.attention_dropout}
-    write_checkpoint(run, held, state | {"tokenizer": config.saved_tokenizer}, Axis())
+        shape = tuple(parameter.shape)
+        held.append(Held(Shard.whole(f"model.{name}", shape), renaming.to_ours(name, shape, theirs, source)))
+    network = settings.network
+    state: SavedState = {
+        "iteration": 0,
+        "criterion": None,
+        "model": model.describe(),
+        "optimizer": None,
+        "recipe": {"hidden_dropout": network.hidden_dropout, "attention_dropout": network.attention_dropout},
+        "tokenizer": settings.saved_tokenizer,
+    }
+    write_checkpoint(run, held, state, Axis())

@@ -3,15 +3,21 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from megalite.messages import UserError
 from megalite.mpu.grid import Axis
 
-MANIFEST, STATE = "manifest.json", "state.json"
+MANIFEST = "manifest.json"
+STATE = "state.json"
 
 
-def describe_file(path: Path) -> dict[str, Any]:
+class Entry(TypedDict):
+    bytes: int
+    sha256: str
+
+
+def describe_file(path: Path) -> Entry:
     with path.open("rb") as file:
         return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
@@ -33,13 +39,15 @@ def _find_my_damage(folder: Path, ranks: Axis) -> str | None:
         return f"{folder / MANIFEST} is missing"
     except (ValueError, KeyError, TypeError, AttributeError):
         return f"{folder / MANIFEST} is cut short or garbled"
-    for name in sorted({STATE, *(path.name for path in folder.glob("*.safetensors"))} - sizes.keys()):
-        return f"{folder / name} is not in the manifest"
+    unlisted = {STATE, *(path.name for path in folder.glob("*.safetensors"))} - sizes.keys()
+    if unlisted:
+        return f"{folder / min(unlisted)} is not in the manifest"
     for name in sorted(listed)[ranks.rank :: ranks.size]:
         path = folder / name
         if not path.is_file():
             return f"{path} is missing"
-        if (size := path.stat().st_size) != sizes[name]:
+        size = path.stat().st_size
+        if size != sizes[name]:
             return f"{path} has {size:,} bytes instead of {sizes[name]:,}"
         if describe_file(path) != listed[name]:
             return f"{path} has changed since it was written"

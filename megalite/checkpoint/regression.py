@@ -5,6 +5,9 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from megalite.checkpoint.folder import Checkpoint
 from megalite.files import read_json, write_file
 from megalite.messages import UserError
@@ -21,10 +24,21 @@ class Regression:
     def save(self, run: Path, iteration: int) -> None:
         write_file(_path(run, iteration), json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}))
 
+    def to_tensors(self, name: str) -> dict[str, Tensor]:
+        """As the linear layer of another library's model."""
+        return {f"{name}.weight": torch.tensor([self.weights]), f"{name}.bias": torch.tensor([self.bias])}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], name: str) -> "Regression | None":
+        if f"{name}.weight" not in tensors:
+            return None
+        return cls(tensors[f"{name}.weight"].flatten().tolist(), tensors[f"{name}.bias"].item())
+
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Regression":
         """The one that was fitted for this checkpoint, else the mean of the heads."""
-        path, flags = _path(checkpoint.path.parent, checkpoint.state["iteration"]), checkpoint.state["model"]["flags"]
+        path = _path(checkpoint.path.parent, checkpoint.state["iteration"])
+        flags = checkpoint.state["model"]["flags"]
         heads = flags["num_layers"] * flags["num_attention_heads"]
         if not path.exists():
             return cls([1 / heads] * heads, 0.0, None)

@@ -2,13 +2,12 @@
 
 import json
 import math
-import os
 import warnings
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -20,16 +19,13 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from megalite.files import sync_path
 from megalite.messages import UserError
 from megalite.mpu.grid import Axis
 from megalite.mpu.shards import Held, Shard
-
-_TYPES = {  # as safetensors names them
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
-}
 
 
 def _chunk(shard: Shard) -> ChunkStorageMetadata:
@@ -54,29 +50,23 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 class _Writer(dcp.HuggingFaceStorageWriter):
     """The library's files, straight from the tensors' memory.
 
-    The library builds each file in memory while it holds the GIL, which would stall the training thread.
+    Its own `write_data` builds each file in memory while it holds the GIL, which would stall the training thread.
     """
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         assert isinstance(planner, _SavePlanner)
-        held = sorted(planner.held.values(), key=lambda one: -one.tensor.itemsize)  # so that each is aligned
-        places = {shard.name: {"saved_offsets": shard.offsets} for shard, _, _ in held}
-        about = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
-        header: dict[str, Any] = {"__metadata__": about}
-        spans = pairwise(accumulate((one.tensor.nbytes for one in held), initial=0))
-        for (shard, tensor, _), span in zip(held, spans, strict=True):
-            header[shard.name] = {"dtype": _TYPES[tensor.dtype], "shape": shard.sizes, "data_offsets": span}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        if held:
-            name = f"shard-{plan.storage_data['shard_index']:05d}-model-00001-of-00001.safetensors"
-            with Path(self.path, name).open("wb") as file:
-                file.write(len(text).to_bytes(8, "little") + text)
-                for one in held:
-                    file.write(one.tensor.reshape(-1).view(torch.uint8).numpy().data)
-                file.flush()
-                os.fsync(file.fileno())
-        (done := Future[list[Any]]()).set_result([])
+        if planner.held:
+            path = Path(self.path, f"shard-{plan.storage_data['shard_index']:05d}-model-00001-of-00001.safetensors")
+            offsets = {name: {"saved_offsets": one.shard.offsets} for name, one in planner.held.items()}
+            metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
+            try:
+                safetensors.torch.save_file({name: one.tensor for name, one in planner.held.items()}, path, metadata)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error).rpartition("error: ")[2]) from None
+            path.chmod(Path(self.path).stat().st_mode & 0o666)  # it was made as a temporary file, for its owner alone
+            sync_path(path)
+        done = Future[list[WriteResult]]()
+        done.set_result([])
         return done
 
 
@@ -98,7 +88,8 @@ def write_tensors(folder: Path, held: Sequence[Held], ranks: Axis) -> list[Path]
             {}, storage_writer=writer, planner=_SavePlanner(held), process_group=ranks.host, no_dist=ranks.size == 1
         )
     except dcp.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
+        cause, _traceback = next(iter(error.failures.values()))
+        raise cause from None
     return sorted(folder.glob(f"shard-{ranks.rank + 1:05d}-*"))
 
 
@@ -106,7 +97,8 @@ class TensorReader:
     """Reads only the rectangles that are asked for, whichever ranks wrote them."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.storage = folder, dcp.HuggingFaceStorageReader(str(folder))
+        self.folder = folder
+        self.storage = dcp.HuggingFaceStorageReader(str(folder))
         self.metadata = self.storage.read_metadata()
         self.stored = cast(dict[str, TensorStorageMetadata], self.metadata.state_dict_metadata)
         self.shapes = {name: tuple(about.size) for name, about in self.stored.items()}

@@ -1,19 +1,20 @@
 """The `megalite` command. Each subcommand is a module with `add_arguments` and `run`, imported only when named."""
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 import megalite
 from megalite.config.flags import Parser
-from megalite.messages import UserError, print_error
+from megalite.files import protecting_inputs
+from megalite.messages import UserError, close_output, forget_notices, print_error
 
 COMMANDS = {
     "preprocess": "index raw files as a dataset",
     "merge": "join datasets",
     "inspect": "describe a dataset, an alignment file or a checkpoint",
     "report": "draw the curves of one run or several",
+    "check": "test this machine or cluster: collectives, kernels, layouts and speed",
     "plan": "list the layouts that fit a model on some GPUs",
     "import": "make a run from a fair-esm file or a Hugging Face model",
     "export": "write a run in fair-esm's or Hugging Face's format",
@@ -35,14 +36,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             command = import_module(f"megalite.cli.{_MODULES.get(argv[0], argv[0]).replace('-', '_')}")
             parser = Parser(prog=f"megalite {argv[0]}", description=command.__doc__)
             command.add_arguments(parser)
-            command.run(parser.parse(argv[1:]))
+            forget_notices()
+            with protecting_inputs():
+                command.run(parser.parse(argv[1:]))
         else:
             _overview().parse(argv[:1] or ["--help"])
     except UserError as error:
         print_error(error)
         sys.exit(1)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        close_output()
     except KeyboardInterrupt:
         sys.exit(130)
 

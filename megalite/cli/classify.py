@@ -3,10 +3,11 @@
 from argparse import Namespace
 from pathlib import Path
 
-from megalite.cli.models import add_model_arguments, load, with_progress
+from megalite.cli.models import add_column_arguments, add_model_arguments, load, read_unlabelled, with_progress
 from megalite.config.flags import Parser
-from megalite.data.examples import read_examples
-from megalite.files import atomic_file, csv_text
+from megalite.files import atomic_file, csv_text, note_inputs
+from megalite.formats.columns import ColumnSettings
+from megalite.inference.predictor import Classifies
 from megalite.messages import count
 
 
@@ -14,15 +15,19 @@ def add_arguments(parser: Parser) -> None:
     add_model_arguments(parser, reads_text=True)
     parser.add_argument("input", metavar="INPUT", help="a table, JSON Lines, FASTA, or a text a line")
     parser.add_argument("--output", required=True, type=Path, metavar="CSV", help="where the table goes")
-    parser.add_argument("--text-column", help="a name, or a number from 1 (default: detected)")
+    add_column_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    model, rows = load(args, "classifier"), 0
-    results = model.classify_examples(read_examples([args.input], model.config, labelled=False), args.input)
+    note_inputs([Path(args.input)])
+    model = load(args, Classifies)
+    labels = model.labels
+    results = model.classify_examples(read_unlabelled([args.input], args, model.settings[ColumnSettings]), args.input)
+    rows = 0
     with atomic_file(args.output) as file:
-        file.write(csv_text([["id", "label", *(f"p({label})" for label in model.labels)]]).encode())
-        for name, shares in with_progress(results, "classifying"):
-            file.write(csv_text([[name, model.labels[shares.argmax()], *(f"{x:.7g}" for x in shares)]]).encode())
+        file.write(csv_text([["id", "label", *(f"p({label})" for label in labels)]]).encode())
+        for name, probabilities in with_progress(results, "classifying"):
+            row = [name, labels[probabilities.argmax()], *(f"{one:.7g}" for one in probabilities)]
+            file.write(csv_text([row]).encode())
             rows += 1
     print(f"wrote {count(rows, 'row')} to {args.output}")

@@ -1,33 +1,24 @@
 """Predict each alignment's contacts: DIR/NAME.npy [L, L], a ranked DIR/NAME.csv, and DIR/NAME.png."""
 
+import os
 from argparse import Namespace
-from collections.abc import Iterator
-from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from megalite.checkpoint.regression import Regression
-from megalite.cli.models import add_model_arguments, load, options
-from megalite.config.flags import Parser, add_flags
-from megalite.data.alignments import Alignment, find_alignments
-from megalite.files import atomic_file, csv_text, write_file
-from megalite.inference.contacts import RANGES, TOPS, mutual_information, precision, ranked_pairs
-from megalite.inference.msa import Limits
+from megalite.cli.models import load
+from megalite.cli.proteins import add_protein_arguments, read_proteins
+from megalite.config.flags import Parser, pick
+from megalite.files import as_relative_path, atomic_file, csv_text, write_file
+from megalite.formats.alignments import Alignment
+from megalite.inference.alignments import Limits, ReadsAlignments
+from megalite.inference.contacts import RANGES, TOPS, mutual_information, precision, rank_pairs
 from megalite.inference.pictures import draw_contacts
-from megalite.inference.structures import Structures
 from megalite.messages import UserError, count, notice
 
 _FIGURES = [(reach, top) for reach in RANGES for top in TOPS]
-
-
-def add_protein_arguments(parser: Parser, needs_structures: bool) -> None:
-    add_model_arguments(parser)
-    parser.add_argument("alignments", nargs="+", metavar="ALIGNMENT", help="files or folders")
-    text = "PDB or mmCIF files, .npz maps, or folders of them, matched to the alignments by name"
-    parser.add_argument("--structure", nargs="+", metavar="PATH", required=needs_structures, help=text)
-    parser.add_argument("--chain", help="the structure's chain (default: the one most like the query)")
-    add_flags(parser, Limits, {})
+_ROWS_AT_ONCE = 1 << 16
 
 
 def add_arguments(parser: Parser) -> None:
@@ -35,59 +26,73 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="where the files go")
 
 
-def proteins(args: Namespace) -> Iterator[tuple[Alignment, np.ndarray | None]]:
-    """Each alignment, and its true contacts if it has any. One alignment and one structure need no matching names."""
-    structures, alignments = args.structure and Structures(args.structure, args.chain), find_alignments(args.alignments)
-    first, matched = list(islice(alignments, 2)), False
-    for alignment in chain(first, alignments):
-        only = structures and len(first) == 1 == len(structures.files)
-        file = structures and (structures.files[0] if only else structures.find(alignment.name))
-        if structures and not file:
-            notice(f"no structure is named after {alignment.name}.")
-        matched |= bool(file)
-        yield alignment, structures.contacts(file, alignment.query) if file else None
-    if structures and not matched:
-        raise UserError(f"no file of --structure {args.structure[0]} is named after an alignment. Name them alike.")
-
-
 def run(args: Namespace) -> None:
-    model, judged, written = load(args, "msa"), {}, 0
-    for alignment, truth in proteins(args):
-        scores, query = model.contacts(alignment, **options(args, Limits)), alignment.query
-        picture, stem = draw_contacts(alignment.name, scores, truth), args.output / alignment.name
-        rows: list[list[object]] = [["i", "j", "residue_i", "residue_j", "score", *["contact"] * (truth is not None)]]
-        for i, j in zip(*ranked_pairs(scores), strict=True):
-            known = [] if truth is None else ["" if np.isnan(truth[i, j]) else int(truth[i, j])]
-            rows.append([i + 1, j + 1, query[i], query[j], f"{scores[i, j]:.7g}", *known])
-        with atomic_file(Path(f"{stem}.npy")) as array, atomic_file(Path(f"{stem}.png")) as image:
-            np.save(array, scores)
-            image.write(picture)
-            write_file(Path(f"{stem}.csv"), csv_text(rows))
+    if os.path.realpath(args.output) in map(os.path.realpath, args.structure or []):
+        raise UserError(
+            f"--output {args.output} is also --structure, where a prediction would be taken for the truth. Choose "
+            "another --output."
+        )
+    model = load(args, ReadsAlignments)
+    precisions = {}  # by protein, `[ours and mutual information's, figures]`
+    written = 0
+    for alignment, truth in read_proteins(args):
+        scores = model.contacts(alignment, **pick(Limits, vars(args)))
+        _write_prediction(args.output / as_relative_path(alignment.name), alignment, scores, truth)
         written += 1
         if truth is not None:
             maps = scores, mutual_information(alignment.rows)
             figures = [[precision(one, truth, reach, TOPS[top]) for reach, top in _FIGURES] for one in maps]
-            judged[alignment.name] = np.array(figures)
+            precisions[alignment.name] = np.array(figures)
     print(f"wrote the .npy, .csv and .png of {count(written, 'alignment')} to {args.output}")
-    if judged:
-        _summarize(judged, Regression.of(model.checkpoint).fitted_on or [], args.output)
+    if precisions:
+        _summarize(precisions, Regression.of(model.checkpoint).fitted_on or [], args.output)
 
 
-def _summarize(judged: dict[str, np.ndarray], fitted_on: list[str], folder: Path) -> None:
-    seen = {name for name in judged if Path(name).name in fitted_on or name in fitted_on}
+def _write_prediction(stem: Path, alignment: Alignment, scores: np.ndarray, truth: np.ndarray | None) -> None:
+    picture = draw_contacts(alignment.name, scores, truth)
+    query = alignment.query
+    header = ["i", "j", "residue_i", "residue_j", "score"]
+
+    def make_row(i: int, j: int) -> list[object]:
+        row: list[object] = [i + 1, j + 1, query[i], query[j], f"{scores[i, j]:.7g}"]
+        return row if truth is None else [*row, "" if np.isnan(truth[i, j]) else int(truth[i, j])]
+
+    with (
+        atomic_file(Path(f"{stem}.npy")) as array,
+        atomic_file(Path(f"{stem}.png")) as image,
+        atomic_file(Path(f"{stem}.csv")) as table,
+    ):
+        np.save(array, scores)
+        image.write(picture)
+        table.write(csv_text([header if truth is None else [*header, "contact"]]).encode())
+        pairs = np.stack(rank_pairs(scores), 1)
+        for start in range(0, len(pairs), _ROWS_AT_ONCE):
+            table.write(csv_text(make_row(i, j) for i, j in pairs[start : start + _ROWS_AT_ONCE].tolist()).encode())
+
+
+def _summarize(precisions: dict[str, np.ndarray], fitted_on: list[str], folder: Path) -> None:
+    seen = {name for name in precisions if Path(name).name in fitted_on or name in fitted_on}
     if seen:
         notice(f"the regression was fitted on {count(len(seen), 'protein')} here, which no mean includes.")
-    fair = [figures for name, figures in judged.items() if name not in seen]
-    mean = np.ma.masked_invalid(fair).mean(0).filled(np.nan) if fair else None
-    if len(judged) > 1:
-        header = [f"{who}{reach} {top}" for who in ("", "MI ") for reach, top in _FIGURES]
-        rows = [[name, name in seen, *figures.round(4).ravel()] for name, figures in judged.items()]
-        rows += [] if mean is None else [["mean", "", *mean.round(4).ravel()]]
-        write_file(path := folder / "precision.summary.csv", csv_text([["name", "fitted on", *header], *rows]))
-        print(f"wrote each protein's precision to {path}")
-    title, shown = next(iter(judged.items())) if len(judged) == 1 else (f"mean of {len(fair)}", mean)
-    if shown is not None:
-        print(f"precision, {title} (in brackets: mutual information with APC)")
-        print(" " * 8 + "".join(f"{top:>16}" for top in TOPS))
-        for reach, (ours, theirs) in zip(RANGES, shown.reshape(2, len(RANGES), -1).swapaxes(0, 1), strict=True):
-            print(f"{reach:8}" + "".join(f"{a:8.3f} ({b:.3f})" for a, b in zip(ours, theirs, strict=True)))
+    if len(precisions) == 1:
+        _print_figures(*next(iter(precisions.items())))
+        return
+
+    header = [f"{who}{reach} {top}" for who in ("", "MI ") for reach, top in _FIGURES]
+    rows = [[name, name in seen, *figures.round(4).ravel()] for name, figures in precisions.items()]
+    unseen = [figures for name, figures in precisions.items() if name not in seen]
+    mean = np.ma.masked_invalid(unseen).mean(0).filled(np.nan) if unseen else None
+    if mean is not None:
+        rows.append(["mean", "", *mean.round(4).ravel()])
+    path = folder / "precision.summary.csv"
+    write_file(path, csv_text([["name", "fitted on", *header], *rows]))
+    print(f"wrote each protein's precision to {path}")
+    if mean is not None:
+        _print_figures(f"mean of {len(unseen)}", mean)
+
+
+def _print_figures(title: str, figures: np.ndarray) -> None:
+    print(f"precision, {title} (in brackets: mutual information with APC)")
+    print(" " * 8 + "".join(f"{top:>16}" for top in TOPS))
+    for reach, ours, theirs in zip(RANGES, *figures.reshape(2, len(RANGES), -1), strict=True):
+        print(f"{reach:8}" + "".join(f"{one:8.3f} ({other:.3f})" for one, other in zip(ours, theirs, strict=True)))

@@ -2,17 +2,19 @@
 
 import zipfile
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from megalite.cli.models import add_model_arguments, load, options, with_progress
-from megalite.config.flags import Parser, add_flags, flag_name
-from megalite.data.alignments import find_alignments
-from megalite.data.examples import read_examples
-from megalite.files import atomic_file, unique_names
-from megalite.inference.msa import Limits
+from megalite.cli.models import add_column_arguments, add_model_arguments, load, read_unlabelled, with_progress
+from megalite.config.flags import Parser, flag_name, pick
+from megalite.files import UniqueNames, as_relative_path, atomic_file, note_inputs
+from megalite.formats.alignments import find_alignments
+from megalite.formats.columns import ColumnSettings
+from megalite.inference.alignments import Limits, ReadsAlignments
+from megalite.inference.predictor import Embedding, EncodesText
 from megalite.messages import count, notice
 
 
@@ -20,31 +22,43 @@ def add_arguments(parser: Parser) -> None:
     add_model_arguments(parser, reads_text=True)
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="alignments; for an encoder, FASTA, tables or lines")
     parser.add_argument("--output", required=True, type=Path, metavar="FILE.npz", help="where they go")
-    parser.add_argument("--text-column", help="a name, or a number from 1 (default: detected)")
     parser.add_argument("--mean-only", action="store_true", help="leave out the per-residue embeddings")
-    add_flags(parser, Limits, {})
+    add_column_arguments(parser)
+    parser.add_group(Limits)
 
 
 def run(args: Namespace) -> None:
-    model, limits = load(args, "msa", "bert", "classifier"), options(args, Limits)
-    if model.config.model_type == "msa":
-        items: Any = ((one.name, model.embed(one, **limits)) for one in find_alignments(args.inputs))
+    note_inputs(map(Path, args.inputs))
+    unique = UniqueNames()
+    names = []
+    means = []
+    with atomic_file(args.output) as file, zipfile.ZipFile(file, "w") as archive:  # one item in memory at a time
+        for embedding in with_progress(_embed(args), "embedding"):
+            names.append(unique.make(embedding.name if args.mean_only else as_relative_path(embedding.name)))
+            means.append(embedding.whole)
+            if not args.mean_only:
+                _add_array(archive, f"residues/{names[-1]}", embedding.tokens)
+        _add_array(archive, "names", names)
+        _add_array(archive, "mean", means)
+    print(f"wrote {count(len(names), 'item')} to {args.output}")
+
+
+def _embed(args: Namespace) -> Iterator[Embedding]:
+    model = load(args, ReadsAlignments, EncodesText)
+    limits = pick(Limits, vars(args))
+    if isinstance(model, ReadsAlignments):
+        for name in pick(ColumnSettings, vars(args)):
+            notice(f"{flag_name(name)} is for tables, and has no effect here.")
+        for alignment in find_alignments(args.inputs):
+            states = model.embed(alignment, **limits)
+            yield Embedding(alignment.name, states, states.mean(0))
     else:
         for name in limits:
             notice(f"{flag_name(name)} is for alignments, and has no effect here.")
-        items = model.embed_examples(read_examples(args.inputs, model.config, labelled=False), args.inputs[0])
-    names, means, unique = [], [], unique_names()
-    with atomic_file(args.output) as file, zipfile.ZipFile(file, "w") as archive:  # one item in memory at a time
+        examples = read_unlabelled(args.inputs, args, model.settings[ColumnSettings])
+        yield from model.embed_examples(examples, args.inputs[0])
 
-        def add(key: str, array: Any) -> None:
-            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
 
-        for name, states in with_progress(items, "embedding"):
-            names.append(unique(name))
-            means.append(states.mean(0))
-            if not args.mean_only:
-                add(f"residues/{names[-1]}", states)
-        add("names", names)
-        add("mean", means)
-    print(f"wrote {count(len(names), 'item')} to {args.output}")
+def _add_array(archive: zipfile.ZipFile, key: str, array: ArrayLike) -> None:
+    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+        np.save(member, array)

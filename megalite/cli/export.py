@@ -3,12 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from megalite.checkpoint.fair_esm import export_fair_esm
-from megalite.checkpoint.folder import require_checkpoint
-from megalite.checkpoint.hugging_face import export_hugging_face
+from megalite.checkpoint.convert import export_model
+from megalite.checkpoint.folder import require_result
 from megalite.config.flags import Parser
-from megalite.files import atomic_folder
-from megalite.messages import UserError
 from megalite.mpu.grid import Axis
 
 
@@ -18,16 +15,6 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    checkpoint = require_checkpoint(args.run, Axis(), as_result=True)
-    if (kind := checkpoint.state["model"]["kind"]) == "msa":
-        if args.output.suffix != ".pt":
-            raise UserError(f"--output {args.output}: fair-esm loads a file that ends in .pt. Name one.")
-        export_fair_esm(checkpoint, args.output)
-    elif kind in ("bert", "classifier"):
-        with atomic_folder(args.output) as folder:
-            export_hugging_face(checkpoint, folder)
-    else:
-        raise UserError(
-            f"{args.run} holds a model of the kind {kind or 'custom'}, which no other library's format fits."
-        )
+    checkpoint = require_result(args.run, Axis())
+    export_model(checkpoint, args.output)
     print(f"wrote {args.output}, from {checkpoint.path}")

@@ -4,6 +4,9 @@ from argparse import Namespace
 
 from megalite.cli.models import add_model_arguments, load
 from megalite.config.flags import Parser
+from megalite.inference.predictor import EncodesText
+
+_ESCAPES = {"\n": "\\n", "\t": "\\t"}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -12,6 +15,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    guesses = load(args, "bert").fill_mask(args.text)
-    shown = {"\n": "\\n", "\t": "\\t"}
-    print("\n\n".join("\n".join(f"{shown.get(token, token)}\t{share:.4f}" for token, share in one) for one in guesses))
+    blocks = []
+    for guesses in load(args, EncodesText).fill_mask(args.text):
+        blocks.append("\n".join(f"{_ESCAPES.get(token, token)}\t{probability:.4f}" for token, probability in guesses))
+    print("\n\n".join(blocks))

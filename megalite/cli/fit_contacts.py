@@ -2,14 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from megalite.checkpoint.regression import Regression
-from megalite.cli.contacts import add_protein_arguments, proteins
-from megalite.cli.models import load, options
-from megalite.config.flags import Parser
+from megalite.cli.models import load
+from megalite.cli.proteins import add_protein_arguments, read_proteins
+from megalite.config.flags import Parser, pick
+from megalite.inference.alignments import Limits, ReadsAlignments
 from megalite.inference.contacts import fit_regression
-from megalite.inference.msa import Limits
 from megalite.messages import count
 
 
@@ -18,15 +20,17 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    model, names = load(args, "msa"), []
+    model = load(args, ReadsAlignments)
+    names = []
 
-    def examples() -> Iterator[Any]:
-        for alignment, truth in proteins(args):
+    def make_examples() -> Iterator[tuple[Tensor, np.ndarray]]:
+        for alignment, truth in read_proteins(args):
             if truth is not None:
                 names.append(alignment.name)
-                for window, features in model.contact_features(alignment, **options(args, Limits)):
+                for window, features in model.contact_features(alignment, **pick(Limits, vars(args))):
                     yield features, truth[window, window]
 
+    weights, bias = fit_regression(make_examples())
     checkpoint = model.checkpoint
-    Regression(*fit_regression(examples()), names).save(checkpoint.path.parent, checkpoint.state["iteration"])
+    Regression(weights, bias, names).save(checkpoint.path.parent, checkpoint.state["iteration"])
     print(f"fitted on {count(len(names), 'protein')}; megalite contacts and export now use it for {checkpoint.path}")

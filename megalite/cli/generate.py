@@ -4,12 +4,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
-from megalite.cli.models import add_model_arguments, load, options
-from megalite.config.flags import Parser, add_flags
-from megalite.data.entries import sound
-from megalite.data.inputs import find_input
-from megalite.data.text import read_lines
-from megalite.inference.generation import Sampling
+from megalite.cli.models import add_model_arguments, load
+from megalite.config.flags import Parser, pick
+from megalite.formats.entries import raise_at_bad
+from megalite.formats.inputs import find_input
+from megalite.formats.text import read_lines
+from megalite.inference.predictor import Generates
+from megalite.inference.sampling import Sampling
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,10 +18,10 @@ def add_arguments(parser: Parser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="one prompt")
     source.add_argument("--prompts", metavar="FILE", help="a prompt a line; each result is then one line too")
-    add_flags(parser, Sampling, {})
+    parser.add_group(Sampling)
 
 
-def _typed() -> Iterator[str]:
+def _read_typed() -> Iterator[str]:
     count = 0
     try:
         while True:
@@ -32,11 +33,14 @@ def _typed() -> Iterator[str]:
 
 
 def run(args: Namespace) -> None:
-    model, sampling = load(args, "aft"), options(args, Sampling)
-    prompts: Iterable[str] = _typed() if args.prompt is None else [args.prompt]
+    model = load(args, Generates)
+    sampling = pick(Sampling, vars(args))
+    prompts: Iterable[str] = _read_typed() if args.prompt is None else [args.prompt]
     if args.prompts:
-        prompts = [line for _, line in sound(read_lines(find_input(args.prompts), args.encoding))]
+        prompts = [line.text for line in raise_at_bad(read_lines(find_input(args.prompts), args.encoding))]
     for number, prompt in enumerate(prompts):
-        for piece in model.stream(prompt, **sampling | ({"seed": args.seed + number} if "seed" in sampling else {})):
+        if "seed" in sampling:
+            sampling["seed"] = args.seed + number
+        for piece in model.stream(prompt, **sampling):
             print(piece.replace("\n", "\\n") if args.prompts else piece, end="", flush=True)
         print(flush=True)

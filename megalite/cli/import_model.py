@@ -3,8 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from megalite.checkpoint.fair_esm import import_fair_esm
-from megalite.checkpoint.hugging_face import import_hugging_face
+from megalite.checkpoint.convert import import_model
 from megalite.config.flags import Parser
 from megalite.files import atomic_folder
 
@@ -16,8 +15,5 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> None:
     with atomic_folder(args.output) as folder:
-        if Path(args.source).is_file() or args.source.endswith(".pt"):
-            import_fair_esm(Path(args.source), folder)
-        else:
-            import_hugging_face(args.source, folder)
+        import_model(args.source, folder)
     print(f"wrote {args.output}: use it as any run, or train on from it with --load {args.output}")

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from megalite.config.flags import Parser, flag_name
-from megalite.data.alignments import find_alignments
 from megalite.data.indexed import find_prefix, open_corpus
 from megalite.data.summary import summarize
+from megalite.formats.alignments import Alignment, find_alignments
+from megalite.formats.proteins import GAP
 from megalite.messages import count
-from megalite.tokenizer import ProteinTokenizer, restore_tokenizer
-from megalite.tokenizer.protein import GAP
+from megalite.tokenizer import restore_tokenizer
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,15 +20,25 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if prefix := find_prefix(args.path):
+    prefix = find_prefix(args.path)
+    if prefix:
         print(summarize(open_corpus(prefix)))
     elif Path(args.path).is_dir():
         _describe_checkpoint(Path(args.path))
     else:
-        for name, rows in find_alignments([args.path]):
-            shape = f"{count(len(rows), 'row')} x {count(rows.shape[1], 'column')}"
-            print(f"alignment {name}: {shape}, {np.mean(rows == GAP):.1%} gaps")
-            print(f"  query: {ProteinTokenizer().detokenize(rows[0])}")
+        for alignment in find_alignments([args.path]):
+            _describe_alignment(alignment)
+
+
+def _describe_alignment(alignment: Alignment) -> None:
+    rows, columns = alignment.rows.shape
+    shape = f"{count(rows, 'row')} x {count(columns, 'column')}"
+    print(f"alignment {alignment.name}: {shape}, {np.mean(alignment.rows == GAP):.1%} gaps")
+    if alignment.chain_lengths:
+        print(f"  chains of {' and '.join(map(str, alignment.chain_lengths))} residues")
+    if alignment.first_number != 1:
+        print(f"  residues numbered from {alignment.first_number}")
+    print(f"  query: {alignment.query}")
 
 
 def _describe_checkpoint(run: Path) -> None:
@@ -38,18 +48,21 @@ def _describe_checkpoint(run: Path) -> None:
     from megalite.mpu.grid import Axis
 
     checkpoint = require_checkpoint(run, Axis())
-    state, shapes = checkpoint.state, TensorReader(checkpoint.path).shapes
+    state = checkpoint.state
+    shapes = TensorReader(checkpoint.path).shapes
     parameters = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("model."))
     size = sum(file.stat().st_size for file in checkpoint.path.iterdir())
-    flags = {name: value for name, value in state["model"]["flags"].items() if name != "rotary_frequencies"}
+    flags = {name: value for name, value in state["model"]["flags"].items() if not isinstance(value, list)}
+    task = {name: value for name, value in state["model"]["task"].items() if value}
     facts = {
         "model": f"{state['model']['kind'] or 'custom'}, {count(parameters, 'parameter')}",
         "flags": ", ".join(f"{flag_name(name)} {value}" for name, value in flags.items()),
-        "task": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in state["model"]["task"].items()),
+        "task": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in task.items()),
         "tokenizer": state["tokenizer"] and restore_tokenizer(state["tokenizer"]),
     }
     if state["optimizer"]:
-        steps, samples = state["optimizer"]["steps"], state["progress"]["samples"]
+        steps = state["optimizer"]["steps"]
+        samples = state["progress"]["samples"]
         facts |= {
             "trained": f"{count(steps, 'step')} on {count(samples, 'sample')}",
             "data": state["recipe"]["data"],

@@ -5,19 +5,20 @@ import re
 from argparse import Namespace
 from dataclasses import dataclass
 
-from megalite.config.flags import Parser, add_flags, check_bounds, flag
-from megalite.config.schema import InputConfig, TokenizerConfig
-from megalite.data.indexed import open_corpus
-from megalite.data.inputs import find_inputs
+from megalite.config.flags import Parser, flag, make_group
+from megalite.config.groups import InputSettings, TokenizerSettings
+from megalite.data.indexed import find_prefix, open_corpus
 from megalite.data.preprocess import describe_tally, note_unused_options, preprocess
 from megalite.data.summary import summarize
-from megalite.data.survey import choose_type, given_tokenizer, make_tokenizer, survey
-from megalite.messages import UserError
-from megalite.tokenizer import build_tokenizer, tokenizer_type
+from megalite.data.tokenizing import choose_type, find_given_tokenizer, make_tokenizer
+from megalite.formats.inputs import find_inputs
+from megalite.formats.survey import survey
+from megalite.messages import UserError, notice
+from megalite.tokenizer import build_tokenizer, find_tokenizer_type
 
 
-@dataclass(kw_only=True)
-class Settings(TokenizerConfig, InputConfig):
+@dataclass(frozen=True, kw_only=True)
+class JobSettings:
     """job"""
 
     replies: str | None = flag(None, "a file of replies, line by line beside the prompts in --input")
@@ -28,28 +29,47 @@ class Settings(TokenizerConfig, InputConfig):
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--input", nargs="+", required=True, metavar="PATH", help="files, folders or tar archives")
     parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="where the dataset goes")
-    for group in (Settings, TokenizerConfig, InputConfig):
-        add_flags(parser, group, {}, "preprocess")
+    for group in (JobSettings, TokenizerSettings, InputSettings):
+        parser.add_group(group)
 
 
 def run(args: Namespace) -> None:
-    check_bounds(config := Settings(**{name: value for name, value in vars(args).items() if hasattr(Settings, name)}))
-    inputs, tokenizer, about = find_inputs(args.input, config.include), given_tokenizer(config), {}
-    content = survey(inputs, config, tokenizer.kind if tokenizer else tokenizer_type(config))
-    note_unused_options(content, config)
-    if config.shard:
-        if not (match := re.fullmatch(r"(\d+)/(\d+)", config.shard)) or int(match[1]) >= int(match[2]):
-            raise UserError(f"--shard {config.shard} is not I/N with I from 0 to N - 1. Write it as in 0/8.")
-        tokenizer = tokenizer or build_tokenizer(choose_type(inputs, content, config), config)
-        if tokenizer is None or content == "cornell" or config.replies:
+    job = make_group(JobSettings, vars(args))
+    flags = make_group(TokenizerSettings, vars(args))
+    reading = make_group(InputSettings, vars(args))
+    inputs = find_inputs(args.input, reading.include)
+    tokenizer = find_given_tokenizer(flags)
+    content = survey(inputs, reading, tokenizer.kind if tokenizer else find_tokenizer_type(flags))
+    note_unused_options(content, reading)
+
+    about = {}
+    if job.shard:
+        part, parts = about["shard"] = _parse_shard(job.shard)
+        tokenizer = tokenizer or build_tokenizer(choose_type(inputs, content, flags, reading), flags)
+        if tokenizer is None or content == "cornell" or job.replies:
             raise UserError(
                 "--shard needs files that stand alone, and a tokenizer that every part shares. Make one from a sample "
                 "of the data, and give it with --tokenizer-from."
             )
-        part, parts = about["shard"] = int(match[1]), int(match[2])
         inputs = inputs[len(inputs) * part // parts : len(inputs) * (part + 1) // parts]
-    tokenizer = tokenizer or make_tokenizer(inputs, content, config)
-    prefix = f"{args.output_prefix}_text_{'sentence' if config.split_sentences and content == 'text' else 'document'}"
-    tally = preprocess(inputs, prefix, content, tokenizer, config, config.workers, **about)
-    print(summarize(open_corpus(prefix)), describe_tally(tally), sep="\n")
-    print("join the parts with megalite merge" if about else f"train on it with --data-path {args.output_prefix}")
+    tokenizer = tokenizer or make_tokenizer(inputs, content, flags, reading)
+
+    prefix = f"{args.output_prefix}_text_document"
+    other_prefix = f"{args.output_prefix}_text_sentence"
+    if reading.split_sentences and content == "text":
+        prefix, other_prefix = other_prefix, prefix
+    tally = preprocess(inputs, prefix, content, tokenizer, reading, job.workers, about)
+    print(summarize(open_corpus(prefix)))
+    print(describe_tally(tally))
+    has_twin = find_prefix(other_prefix) is not None
+    if has_twin:
+        notice(f"the older {other_prefix} is still there. Remove its files, or name each dataset in full.")
+    data_path = prefix if has_twin else args.output_prefix
+    print("join the parts with megalite merge" if job.shard else f"train on it with --data-path {data_path}")
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UserError(f"--shard {text} is not I/N with I from 0 to N - 1. Write it as in 0/8.")
+    return int(match[1]), int(match[2])

@@ -2,11 +2,11 @@
 
 import base64
 import html
+import math
 import os
 from argparse import Namespace
-from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megalite.config.flags import Parser
 from megalite.files import write_file
@@ -14,9 +14,14 @@ from megalite.messages import UserError
 from megalite.metrics import read_history
 from megalite.plots import new_figure, render
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 Curve = dict[int, float]  # by iteration
 Run = dict[tuple[str, str], Curve]  # by metric and split
 
+_DASHES = ("-", "--", "-.", ":")
 _MARKERS = {"valid": "o", "test": "s", "epoch": "D"}
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>megalite report</title>
@@ -44,8 +49,9 @@ def run(args: Namespace) -> None:
     common = os.path.commonpath([os.path.dirname(path) for path in paths])
     runs = {os.path.relpath(path, common): _read(given) for path, given in zip(paths, args.runs, strict=True)}
     known = list(dict.fromkeys(metric for curves in runs.values() for metric, _ in curves))
-    for metric in set(args.metrics or []) - set(known):
-        raise UserError(f"--metrics {metric}: no run has it. They have: {', '.join(known)}.")
+    unknown = set(args.metrics or []) - set(known)
+    if unknown:
+        raise UserError(f"--metrics {min(unknown)}: no run has it. They have: {', '.join(known)}.")
     picture = render(_draw(runs, args.metrics or known), "png" if kind == "html" else kind)
     write_file(output, _page(runs, picture) if kind == "html" else picture)
     print(f"wrote {output}")
@@ -62,45 +68,68 @@ def _read(folder: str) -> Run:
     return curves
 
 
-def _draw(runs: dict[str, Run], metrics: list[str]) -> Any:
-    compared = len(runs) > 1 and "loss" in metrics[0]
-    columns = min(3, panels := len(metrics) + compared)
-    rows = -(-panels // columns)
+def _draw(runs: dict[str, Run], metrics: list[str]) -> "Figure":
+    is_compared = len(runs) > 1 and "loss" in metrics[0]
+    count = len(metrics) + 1 if is_compared else len(metrics)
+    columns = min(3, count)
+    rows = math.ceil(count / columns)
     figure = new_figure(4.4 * columns, 3.2 * rows + 0.5)
-    axes = [figure.add_subplot(rows, columns, place + 1, xlabel="iteration") for place in range(panels)]
-    first, handles = next(iter(runs.values())).get((metrics[0], "train"), {}), []
-    for number, (curves, dashes) in enumerate(zip(runs.values(), cycle(["-", "--", "-.", ":"]))):
-        # Each run is thinner than the one before, so that runs which lie on one another all show.
-        width = 1.2 + 0.9 * max(0, min(4, len(runs)) - 1 - number)
-        style = {"color": f"C{number}", "linestyle": dashes, "linewidth": width}
-        handles += axes[0].plot([], [], **style)
-        for panel, metric in zip(axes, metrics, strict=False):
-            panel.set_title(metric)
-            if curve := curves.get((metric, "train")):
-                panel.plot(list(curve), list(curve.values()), marker="." * (len(curve) == 1), **style)
-            for split, marker in _MARKERS.items():
-                curve = curves.get((metric, split), {})
-                panel.plot(list(curve), list(curve.values()), marker, color=f"C{number}", ms=3 + 2 * width, mfc="none")
-        if compared and number:
-            mine = curves.get((metrics[0], "train"), {})
-            steps = sorted(mine.keys() & first.keys())
-            axes[-1].plot(steps, [mine[step] - first[step] for step in steps], **style | {"linewidth": 1})
-            axes[-1].set_title(f"{metrics[0]} minus the first run's")
+    panels = [figure.add_subplot(rows, columns, place + 1, xlabel="iteration") for place in range(count)]
+    for panel, metric in zip(panels, metrics, strict=False):
+        _draw_metric(panel, metric, runs)
+    if is_compared:
+        _draw_differences(panels[-1], metrics[0], runs)
+    for panel in panels:
+        panel.grid(alpha=0.25)
+
     labels = list(runs)
+    handles = [panels[0].plot([], [], **_style(number, len(runs)))[0] for number in range(len(runs))]
     for split, marker in _MARKERS.items():
         if any((metric, split) in curves for curves in runs.values() for metric in metrics):
-            handles += axes[0].plot([], [], marker, color="gray", fillstyle="none")
+            handles += panels[0].plot([], [], marker, color="gray", fillstyle="none")
             labels.append(split)
-    for panel in axes:
-        panel.grid(alpha=0.25)
     figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 2 * columns), frameon=False)
     return figure
 
 
+def _style(number: int, runs: int) -> dict[str, Any]:
+    """Each run is thinner than the one before, so that runs which lie on one another all show."""
+    width = 1.2 + 0.9 * max(0, min(4, runs) - 1 - number)
+    return {"color": f"C{number}", "linestyle": _DASHES[number % len(_DASHES)], "linewidth": width}
+
+
+def _draw_metric(panel: "Axes", metric: str, runs: dict[str, Run]) -> None:
+    panel.set_title(metric)
+    if metric == "MFU":
+        panel.yaxis.set_major_formatter("{x:.0%}")
+    for number, curves in enumerate(runs.values()):
+        style = _style(number, len(runs))
+        curve = curves.get((metric, "train"), {})
+        panel.plot(list(curve), list(curve.values()), marker="." if len(curve) == 1 else "", **style)
+        for split, marker in _MARKERS.items():
+            curve = curves.get((metric, split), {})
+            size = 3 + 2 * style["linewidth"]
+            panel.plot(list(curve), list(curve.values()), marker, color=style["color"], ms=size, mfc="none")
+
+
+def _draw_differences(panel: "Axes", metric: str, runs: dict[str, Run]) -> None:
+    panel.set_title(f"{metric} minus the first run's")
+    first, *others = (curves.get((metric, "train"), {}) for curves in runs.values())
+    for number, curve in enumerate(others, 1):
+        steps = sorted(curve.keys() & first.keys())
+        panel.plot(steps, [curve[step] - first[step] for step in steps], **_style(number, runs=1))
+
+
 def _page(runs: dict[str, Run], picture: bytes) -> str:
-    keys = sorted({key for curves in runs.values() for key in curves}, key=lambda key: key[::-1])
     rows = ["<tr><th></th>" + "".join(f"<th>{html.escape(name)}</th>" for name in runs) + "</tr>"]
-    for key in keys:
-        cells = (f"{curves[key][max(curves[key])]:.6g}" if key in curves else "" for curves in runs.values())
-        rows.append(f"<tr><th>{html.escape(' '.join(key[::-1]))}</th>{''.join(f'<td>{c}</td>' for c in cells)}</tr>")
+    for split, metric in sorted({(split, metric) for curves in runs.values() for metric, split in curves}):
+        cells = "".join(f"<td>{_last_value(metric, curves.get((metric, split)))}</td>" for curves in runs.values())
+        rows.append(f"<tr><th>{html.escape(f'{split} {metric}')}</th>{cells}</tr>")
     return _PAGE.format(picture=base64.b64encode(picture).decode(), rows="\n".join(rows))
+
+
+def _last_value(metric: str, curve: Curve | None) -> str:
+    if not curve:
+        return ""
+    value = curve[max(curve)]
+    return f"{value:.1%}" if metric == "MFU" else f"{value:.6g}"

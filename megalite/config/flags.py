@@ -4,32 +4,79 @@ import argparse
 import dataclasses
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import NoneType, UnionType
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from megalite.messages import UserError
 
-_METAVARS = {  # by the last word of a flag's name
-    **dict.fromkeys(("path", "model", "from", "pretrained"), "PATH"),
-    **dict.fromkeys(("save", "load", "dir", "structures"), "FOLDER"),
-    **dict.fromkeys(("file", "exclude", "replies"), "FILE"),
-    **{"column": "COLUMN", "keys": "KEY", "include": "GLOB", "split": "A,B,C", "encoding": "NAME", "shard": "I/N"},
-}
+Group = TypeVar("Group")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """What the command line knows of a setting, beside its name, type and default."""
+
+    help: str
+    metavar: str | None = None
+    choices: Sequence[str] | None = None
+    least: float = -math.inf
+    most: float = math.inf
+    below: float = math.inf
+    off: str | None = None  # the name of a flag that sets it to False
+    excludes: Sequence[str] = ()  # settings that cannot be on beside it
+    in_recipe: bool = False  # a resumed run may change it, but is then another run
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
-    """A dataclass field that is also a flag.
-
-    Options: `choices`; the bounds `least`, `most` and `below`; `off`, the name of a flag that sets it to False;
-    `models` or `without`, the scripts that have the flag or lack it; and `hidden`, those that take it only for the sake
-    of Megatron's command lines. A user's own script has every flag.
-    """
-    return dataclasses.field(default=default, metadata={"help": help, **options})
+    """A dataclass field that is also a flag. The options are the fields of `Flag`."""
+    return dataclasses.field(default=default, metadata={"flag": Flag(help, **options)})
 
 
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def fields_of(group: object) -> tuple[dataclasses.Field[object], ...]:
+    assert dataclasses.is_dataclass(group)
+    return dataclasses.fields(group)
+
+
+def flags_of(group: object) -> Iterator[tuple[str, Flag]]:
+    """A group may also have settings that are no flags, since the data or the machine decide them."""
+    for field in fields_of(group):
+        if "flag" in field.metadata:
+            yield field.name, field.metadata["flag"]
+
+
+def pick(group: type, values: Mapping[str, object]) -> dict[str, Any]:
+    """Those of `values` that belong to the group."""
+    return {field.name: values[field.name] for field in fields_of(group) if field.name in values}
+
+
+def make_group(group: type[Group], values: Mapping[str, object]) -> Group:
+    made = group(**pick(group, values))
+    check_bounds(made)
+    return made
+
+
+def check_bounds(group: object) -> None:
+    for name, about in flags_of(group):
+        value = getattr(group, name)
+        if about.choices and value is not None and value not in about.choices:
+            raise UserError(f"{flag_name(name)} is {value!r}, but must be one of {', '.join(about.choices)}.")
+        if not isinstance(value, int | float):
+            continue
+        rules = {
+            "a finite number": math.isfinite(value),
+            f"at least {about.least}": value >= about.least,
+            f"at most {about.most}": value <= about.most,
+            f"below {about.below}": value < about.below,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UserError(f"{flag_name(name)} is {value}, but must be {rule}.")
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,6 +91,10 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return list(self._option_string_actions)
 
+    @property
+    def destinations(self) -> set[str]:
+        return {action.dest for action in self._actions}
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
@@ -53,54 +104,45 @@ class Parser(argparse.ArgumentParser):
             values.rest = unknown
         elif unknown:
             name = unknown[0].partition("=")[0]
-            near = difflib.get_close_matches(name, self.flags, n=1, cutoff=0.7)
-            self.error(f"unknown argument {name}" + (f" (did you mean {near[0]}?)" if near else ""))
+            nearest = difflib.get_close_matches(name, self.flags, n=1, cutoff=0.7)
+            hint = f" (did you mean {nearest[0]}?)" if nearest else ""
+            self.error(f"unknown argument {name}{hint}")
         return values
 
-
-def add_flags(parser: Parser, group: type, defaults: Mapping[str, Any], model: str | None = None) -> None:
-    """Add a dataclass's own flags under its docstring. Only the flags that the user gives appear in the result."""
-    section = parser.add_argument_group(group.__doc__)
-    for field in dataclasses.fields(group):
-        about = field.metadata
-        if field.name not in group.__annotations__ or "help" not in about:
-            continue
-        if model and (model not in about.get("models", [model]) or model in about.get("without", [])):
-            continue
-        kind: Any = field.type
-        if isinstance(kind, UnionType):
-            kind = next(option for option in get_args(kind) if option is not NoneType)
-        default = defaults.get(field.name, field.default)
-        text = about["help"] if default is None or default is False else f"{about['help']} (default: {default})"
-        text = argparse.SUPPRESS if model in about.get("hidden", []) else text.replace("%", "%%")
-        options: dict[str, Any] = {"dest": field.name, "default": argparse.SUPPRESS, "help": text}
-        metavar = {int: "N", float: "X"}.get(kind) or _METAVARS.get(field.name.rpartition("_")[2], "TEXT")
-        name = flag_name(field.name)
-        if kind is bool:
-            section.add_argument(name, action="store_true", **options)
-            if "off" in about:
-                options["help"] = f"the reverse of {name}"
-                section.add_argument(about["off"], action="store_false", **options)
-        elif get_origin(kind) is list:
-            section.add_argument(name, nargs="+", metavar=metavar, **options)
-        elif "choices" in about:
-            choices = about["choices"](model) if callable(about["choices"]) else about["choices"]
-            section.add_argument(name, choices=choices, **options)
-        else:
-            section.add_argument(name, type=kind, metavar=metavar, **options)
+    def add_group(
+        self,
+        group: type,
+        defaults: Mapping[str, object] | None = None,
+        without: Collection[str] = (),
+        hidden: Collection[str] = (),
+    ) -> None:
+        """Add a dataclass's flags under its docstring. Only the flags that the user gives appear in the result."""
+        section = self.add_argument_group(group.__doc__)
+        types = get_type_hints(group)
+        shown = {field.name: field.default for field in fields_of(group)} | dict(defaults or {})
+        for name, about in flags_of(group):
+            if name in without:
+                continue
+            text = argparse.SUPPRESS if name in hidden else _help_text(about, shown[name])
+            options = _parsing_options(types[name], about)
+            section.add_argument(flag_name(name), dest=name, default=argparse.SUPPRESS, help=text, **options)
+            if about.off:
+                text = f"the reverse of {flag_name(name)}"
+                section.add_argument(about.off, dest=name, default=argparse.SUPPRESS, help=text, action="store_false")
 
 
-def check_bounds(config: Any) -> None:
-    for field in dataclasses.fields(config):
-        value, about = getattr(config, field.name), field.metadata
-        if not isinstance(value, int | float):
-            continue
-        rules = {
-            "a finite number": math.isfinite(value),
-            f"at least {about.get('least')}": value >= about.get("least", -math.inf),
-            f"at most {about.get('most')}": value <= about.get("most", math.inf),
-            f"below {about.get('below')}": value < about.get("below", math.inf),
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise UserError(f"{flag_name(field.name)} is {value}, but must be {rule}.")
+def _help_text(about: Flag, default: object) -> str:
+    text = about.help if default is None or default is False else f"{about.help} (default: {default})"
+    return text.replace("%", "%%")
+
+
+def _parsing_options(kind: type, about: Flag) -> dict[str, Any]:
+    if isinstance(kind, UnionType):
+        kind = next(option for option in get_args(kind) if option is not NoneType)
+    if kind is bool:
+        return {"action": "store_true"}
+    if get_origin(kind) is list:
+        return {"nargs": "+", "metavar": about.metavar}
+    if about.choices:
+        return {"choices": about.choices}
+    return {"type": kind, "metavar": about.metavar or {int: "N", float: "X"}.get(kind, "TEXT")}

@@ -51,23 +51,31 @@ _UNSUPPORTED = {
 }
 
 
-def _why(name: str, reasons: dict[str, str]) -> str | None:
-    return next((why for why, names in reasons.items() if name in names.split()), None)
+def _find_reason(name: str, reasons: dict[str, str]) -> str | None:
+    return next((reason for reason, names in reasons.items() if name in names.split()), None)
 
 
 def translate(argv: Sequence[str], known: Collection[str]) -> list[str]:
     """The command line in our own flags. One that the script defines itself is left alone."""
-    result, dropping = [], False
+    result = []
+    dropping = False  # the values of a needless flag
     for word in argv:
-        name, equals, value = word.partition("=")
-        if not word.startswith("--"):
-            result += [] if dropping else [word]
-            continue
-        needless, unsupported = (None, None) if name in known else (_why(name, _NEEDLESS), _why(name, _UNSUPPORTED))
-        if unsupported:
-            raise UserError(f"Megatron's {name} is not supported: {unsupported}. Drop the flag.")
-        if dropping := bool(needless):
-            notice(f"{name} is not needed, and has no effect: {needless}.")
-        else:
-            result.append(word if name in known else _RENAMED.get(name, name) + equals + value)
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            dropping = name not in known and _is_needless(name)
+            if name not in known:
+                word = _RENAMED.get(name, name) + equals + value
+        if not dropping:
+            result.append(word)
     return result
+
+
+def _is_needless(name: str) -> bool:
+    """If it is, the user is told. A flag that is not supported is refused."""
+    unsupported = _find_reason(name, _UNSUPPORTED)
+    if unsupported:
+        raise UserError(f"Megatron's {name} is not supported: {unsupported}. Drop the flag.")
+    needless = _find_reason(name, _NEEDLESS)
+    if needless:
+        notice(f"{name} is not needed, and has no effect: {needless}.")
+    return needless is not None

@@ -8,30 +8,31 @@ import numpy as np
 
 from megalite.data.alignments import to_item
 from megalite.data.indexed import Corpus
+from megalite.formats.proteins import AMINO_ACIDS, GAP
 from megalite.messages import notice
 from megalite.tokenizer import Tokenizer
-from megalite.tokenizer.protein import AMINO_ACIDS, GAP
 
 
 def generate_alignments(families: int = 128) -> Corpus:
     notice("no --data-path: training on GENERATED alignments. The model will know nothing of real proteins.")
-    dice = np.random.default_rng(0)
-    items = ([to_item(_family(dice))] for _ in range(families))
+    generator = np.random.default_rng(0)
+    items = ([to_item(_make_family(generator))] for _ in range(families))
     return Corpus.in_memory("the generated alignments", items, content="alignments")
 
 
-def _family(dice: np.random.Generator) -> np.ndarray:
+def _make_family(generator: np.random.Generator) -> np.ndarray:
     """Rows that descend from the query. Some columns are conserved, and some pairs of columns change together."""
-    rows, columns = dice.integers(32, 192), dice.integers(40, 280)
-    query = dice.integers(20, size=columns)
-    rates = dice.choice([0.03, 0.3, 0.6], size=columns)
-    letters = np.where(dice.random((rows, columns)) < rates, dice.integers(20, size=(rows, columns)), query)
+    rows = generator.integers(32, 192)
+    columns = generator.integers(40, 280)
+    query = generator.integers(20, size=columns)
+    rates = generator.choice([0.03, 0.3, 0.6], size=columns)
+    letters = np.where(generator.random((rows, columns)) < rates, generator.integers(20, size=(rows, columns)), query)
     letters[0] = query
-    for leader, follower in dice.permutation(columns)[: columns // 8 * 2].reshape(-1, 2):
+    for leader, follower in generator.permutation(columns)[: columns // 8 * 2].reshape(-1, 2):
         letters[:, follower] = (letters[:, leader] + query[follower] - query[leader]) % 20
     tokens = np.array(AMINO_ACIDS, np.uint8)[letters]
     for row in range(1, rows):  # homologues often cover only a part of the query
-        tokens[row, : max(0, dice.integers(-columns // 4, columns // 8))] = GAP
+        tokens[row, : max(0, generator.integers(-columns // 4, columns // 8))] = GAP
     return tokens
 
 
@@ -48,12 +49,17 @@ _TOPICS = [
 @functools.cache
 def generated_text(documents: int = 2000) -> list[list[str]]:
     """Documents of sentences. Each keeps to one topic and one subject."""
-    dice, text = random.Random(0), []
+    generator = random.Random(0)
+    text = []
     for _ in range(documents):
-        who, verbs, things, kinds = (words.split() for words in dice.choice(_TOPICS))
-        subject, pick = dice.choice(who), dice.choice
-        parts = [(pick(verbs), pick([f"{pick(kinds)} ", ""]), pick(things)) for _ in range(dice.randint(2, 9))]
-        text.append([f"the {subject} {verb} the {kind}{thing} ." for verb, kind, thing in parts])
+        who, verbs, things, kinds = (words.split() for words in generator.choice(_TOPICS))
+        subject = generator.choice(who)
+        sentences = []
+        for _ in range(generator.randint(2, 9)):
+            verb = generator.choice(verbs)
+            kind = generator.choice([f"{generator.choice(kinds)} ", ""])
+            sentences.append(f"the {subject} {verb} the {kind}{generator.choice(things)} .")
+        text.append(sentences)
     return text
 
 

@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, Megatron's version, type code, items, document bounds
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_WRITTEN_TYPES = (1, 8, 4)  # the narrowest first
+_CHECKED_AT_ONCE = 1 << 22  # items, so that a huge index costs no memory
 _REBUILD = "Copy the dataset's files again, all together, or preprocess again."
 
 
@@ -46,7 +48,8 @@ class Corpus:
     def in_memory(cls, label: str, documents: Iterable[Sequence[np.ndarray]], **description: Any) -> "Corpus":
         documents = list(documents)
         items = [item for document in documents for item in document]
-        tokens, lengths = np.concatenate(items), np.array([len(item) for item in items], np.int32)
+        tokens = np.concatenate(items)
+        lengths = np.array([len(item) for item in items], np.int32)
         offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * tokens.itemsize
         bounds = np.cumsum([0, *map(len, documents)])
         return cls(label, tokens, lengths, offsets, bounds, _fingerprint([tokens.view(np.uint8)]), description)
@@ -70,7 +73,8 @@ class Corpus:
         """The tokens of a run of items."""
         if first >= stop:
             return self.tokens[:0]
-        start, last = (int(self.offsets[item]) // self.tokens.itemsize for item in (first, stop - 1))
+        start = int(self.offsets[first]) // self.tokens.itemsize
+        last = int(self.offsets[stop - 1]) // self.tokens.itemsize
         return self.tokens[start : last + int(self.lengths[stop - 1])]
 
     def fingerprint_of(self, documents: range) -> str:
@@ -95,28 +99,35 @@ def find_prefix(path: str) -> str | None:
     if os.path.isdir(path):
         return None
     candidates = [path, path + "_text_document", path + "_text_sentence"]
-    return next((one for one in candidates if os.path.exists(one + ".idx") or os.path.exists(one + ".bin")), None)
+    found = [one for one in candidates if os.path.exists(one + ".idx") or os.path.exists(one + ".bin")]
+    if len(found) > 1 and path not in found:
+        raise UserError(f"{path} could be {found[0]} or {found[1]}, and one may be stale. Name the one that you mean.")
+    return found[0] if found else None
 
 
 def open_corpus(prefix: str) -> Corpus:
     """Map a dataset, after checking that its files are whole and belong together."""
-    index, content = _map(prefix + ".idx"), _map(prefix + ".bin")
+    index = _map(prefix + ".idx")
+    content = _map(prefix + ".bin")
     if len(index) < _HEADER.size or index[: len(_MAGIC)].tobytes() != _MAGIC:
         raise UserError(f"{prefix}.idx is cut short, or is not a memory-mapped Megatron index. {_REBUILD}")
     _, version, code, items, documents = _HEADER.unpack(index[: _HEADER.size].tobytes())
     if version != 1 or code not in _TYPES:
         raise UserError(f"{prefix}.idx has version {version} and type code {code}, which are unknown. {_REBUILD}")
     cuts = [_HEADER.size, _HEADER.size + 4 * items, _HEADER.size + 12 * items]
-    if len(index) != (expected := cuts[-1] + 8 * documents):
+    expected = cuts[-1] + 8 * documents
+    if len(index) != expected:
         raise UserError(f"{prefix}.idx has {len(index):,} bytes, but its header promises {expected:,}. {_REBUILD}")
     lengths, offsets, bounds = map(np.ndarray.view, np.split(index, cuts)[1:], ("<i4", "<i8", "<i8"))
 
     dtype = np.dtype(_TYPES[code])
     if not _is_consistent(lengths, offsets, bounds, dtype.itemsize):
         raise UserError(f"{prefix}.idx is damaged: its lengths, offsets and bounds disagree. {_REBUILD}")
-    if len(content) != (expected := int(lengths.sum(dtype=np.int64)) * dtype.itemsize):
+    expected = int(lengths.sum(dtype=np.int64)) * dtype.itemsize
+    if len(content) != expected:
         raise UserError(f"{prefix}.bin has {len(content):,} bytes, but {prefix}.idx describes {expected:,}. {_REBUILD}")
-    fingerprint, description = _fingerprint([content, index]), _read_description(prefix)
+    fingerprint = _fingerprint([content, index])
+    description = _read_description(prefix)
     if description.get("fingerprint", fingerprint) != fingerprint:
         raise UserError(f"{prefix}.bin and .idx are not the files that {prefix}.json describes. {_REBUILD}")
     return Corpus(prefix, content.view(dtype), lengths, offsets, bounds, fingerprint, description)
@@ -124,8 +135,10 @@ def open_corpus(prefix: str) -> Corpus:
 
 def write_corpus(prefix: str, documents: Iterable[Document], vocab_size: int, description: dict[str, Any]) -> None:
     """Write a dataset. The `.idx` appears last, so an interrupted job leaves nothing that opens."""
-    code = 1 if vocab_size <= 2**8 else 8 if vocab_size <= 2**16 else 4
-    dtype, lengths, bounds = np.dtype(_TYPES[code]), array("i"), array("q", [0])
+    code = next(code for code in _WRITTEN_TYPES if vocab_size - 1 <= np.iinfo(_TYPES[code]).max or code == 4)
+    dtype = np.dtype(_TYPES[code])
+    lengths = array("i")
+    bounds = array("q", [0])
     with writing(Path(prefix + ".bin")), ExitStack() as stack:
         index, about, names, content = (
             stack.enter_context(atomic_file(Path(prefix + ending))) for ending in (".idx", ".json", ".names", ".bin")
@@ -166,10 +179,11 @@ def _is_consistent(lengths: np.ndarray, offsets: np.ndarray, bounds: np.ndarray,
     if not len(bounds) or bounds[0] != 0 or bounds[-1] != len(lengths) or np.any(bounds[1:] < bounds[:-1]):
         return False
     end = 0
-    for start in range(0, len(lengths), step := 1 << 22):  # in pieces, so that a huge index costs no memory
-        sizes = lengths[start : start + step].astype(np.int64) * itemsize
+    for start in range(0, len(lengths), _CHECKED_AT_ONCE):
+        piece = slice(start, start + _CHECKED_AT_ONCE)
+        sizes = lengths[piece].astype(np.int64) * itemsize
         ends = end + np.cumsum(sizes)
-        if sizes.min() < 0 or not np.array_equal(offsets[start : start + step], ends - sizes):
+        if sizes.min() < 0 or not np.array_equal(offsets[piece], ends - sizes):
             return False
         end = int(ends[-1])
     return True

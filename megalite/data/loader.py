@@ -4,16 +4,23 @@ import heapq
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from megalite.config import Config
 from megalite.data.samples import Packed, Samples
 from megalite.data.threads import map_ahead
 from megalite.keys import derive_key
+
+
+class Dataset(Protocol):
+    """Ours, or anything of the user's with a length and indexing."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 @dataclass
@@ -29,7 +36,8 @@ class MicroBatch:
             return self.data.num_tokens
         if not isinstance(self.data, dict):
             return 0
-        if isinstance(mask := self.data.get("padding_mask"), torch.Tensor):
+        mask = self.data.get("padding_mask")
+        if isinstance(mask, torch.Tensor):
             return int(mask.sum())
         tokens = next((self.data[key] for key in ("text", "tokens", "input_ids") if key in self.data), None)
         return tokens.numel() if isinstance(tokens, torch.Tensor) else 0
@@ -41,9 +49,11 @@ class Batch:
     micro_batches: list[MicroBatch]  # this replica's
 
 
-def num_items(dataset: Any) -> int:
-    """The length of one pass over a dataset, ours or the user's."""
-    return 0 if dataset is None else dataset.num_items if isinstance(dataset, Samples) else len(dataset)
+def count_items(dataset: Dataset | None) -> int:
+    """The length of one pass over a dataset."""
+    if dataset is None:
+        return 0
+    return dataset.num_items if isinstance(dataset, Samples) else len(dataset)
 
 
 def batch_ranges(start: int, size: int, epoch: int | None = None) -> Iterator[range]:
@@ -54,63 +64,69 @@ def batch_ranges(start: int, size: int, epoch: int | None = None) -> Iterator[ra
         start = stop
 
 
-def deal(samples: Sequence[int], costs: Sequence[float], replicas: int) -> list[list[int]]:
-    """Each replica gets its usual number of samples. The dearest go first, each to whoever has the least work."""
-    hands = [list[int]() for _ in range(replicas)]
-    open_hands = [(0.0, replica) for replica in range(min(replicas, len(samples)))]
+def balance(samples: Sequence[int], costs: Sequence[float], replicas: int) -> list[list[int]]:
+    """Each replica gets its usual number of samples. The costliest go first, each to whoever has the least work."""
+    shares: list[list[int]] = [[] for _ in range(replicas)]
+    loads = [(0.0, replica) for replica in range(min(replicas, len(samples)))]  # of the replicas that have room
     for cost, sample in sorted(zip(costs, samples, strict=True), key=lambda pair: -pair[0]):
-        load, replica = heapq.heappop(open_hands)
-        hands[replica].append(sample)
-        if len(hands[replica]) < len(samples[replica::replicas]):
-            heapq.heappush(open_hands, (load + cost, replica))
-    return hands
+        load, replica = heapq.heappop(loads)
+        shares[replica].append(sample)
+        if len(shares[replica]) < len(samples[replica::replicas]):
+            heapq.heappush(loads, (load + cost, replica))
+    return shares
 
 
 @dataclass
 class Loader:
-    dataset: Any
-    config: Config
+    dataset: Dataset
+    micro_batch_size: int
+    seed: int
     device: torch.device
+    workers: int = 0
     replica: int = 0
     replicas: int = 1
     draws: bool = True  # False off tensor rank 0, where a Megatron-style script gets its data by broadcast_data
 
     def batches(self, ranges: Iterable[range]) -> Iterator[Batch]:
         # A user's dataset may draw from the global generators, so it is read on this thread, seeded for each sample.
-        workers = self.config.num_workers if isinstance(self.dataset, Samples) else 0
-        for batch in map_ahead(self._build, ranges, workers or 0):
+        workers = self.workers if isinstance(self.dataset, Samples) else 0
+        for batch in map_ahead(self._build, ranges, workers):
             for micro in batch.micro_batches:
                 if isinstance(micro.data, Packed):
                     micro.data = micro.data.to(self.device)
             yield batch
 
     def _build(self, samples: range) -> Batch:
-        dataset = self.dataset
-        alone = isinstance(dataset, Samples) and dataset.one_per_call and not dataset.packed
-        size = 1 if alone else self.config.micro_batch_size
-        weighed = isinstance(dataset, Samples) and (self.replicas > 1 or len(samples) > size > 1)
-        hands = deal(samples, [dataset.cost(index) if weighed else 1 for index in samples], self.replicas)
-        mine, longest, shortest = hands[self.replica], hands[0], hands[-1]
+        size = self.micro_batch_size
+        costs = [1.0] * len(samples)
+        if isinstance(self.dataset, Samples):
+            if self.dataset.one_per_call and not self.dataset.packed:
+                size = 1
+            if self.replicas > 1 or len(samples) > size > 1:
+                costs = [self.dataset.cost(index) for index in samples]
+        shares = balance(samples, costs, self.replicas)
+        mine = shares[self.replica]
         micro_batches = []
-        for cut in (slice(start, start + size) for start in range(0, len(mine), size)):
-            in_step = len(longest[cut]) == len(shortest[cut])
-            micro_batches.append(MicroBatch(mine[cut], in_step, self._collate(mine[cut])))
+        for start in range(0, len(mine), size):
+            part = slice(start, start + size)
+            in_step = len(shares[0][part]) == len(shares[-1][part])  # the longest share, and the shortest
+            micro_batches.append(MicroBatch(mine[part], in_step, self._collate(mine[part])))
         return Batch(samples, micro_batches)
 
-    def _collate(self, indices: Sequence[int]) -> Any:
+    def _collate(self, indices: Sequence[int]) -> object:
         dataset = self.dataset
         if isinstance(dataset, Samples) and dataset.packed:
-            packed = dataset.pack([dataset[index] for index in indices])
+            packed = dataset.pack([dataset.make_sample(index) for index in indices])
             if self.device.type == "cuda":
                 with torch.cuda.device(self.device):  # a new thread would start a context on GPU 0
                     packed.tensors = {name: tensor.pin_memory() for name, tensor in packed.tensors.items()}
             return packed
-        return default_collate([self._sample(index) for index in indices]) if self.draws else None
+        return default_collate([self._draw(index) for index in indices]) if self.draws else None
 
-    def _sample(self, index: int) -> Any:
+    def _draw(self, index: int) -> object:
         if isinstance(self.dataset, Samples):
             return self.dataset[index]
-        seed_generators(derive_key(self.config.seed, "user sample", index))
+        seed_generators(derive_key(self.seed, "user sample", index))
         return self.dataset[index % len(self.dataset)]
 
 

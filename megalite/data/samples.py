@@ -6,13 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
-from megalite.data.helpers import native
 from megalite.keys import derive_key
+from megalite.native import native
+
+Sample = TypeVar("Sample")
+MegatronSample = dict[str, np.ndarray | int]
+UNSCORED = -1  # the label of a token that takes no loss
 
 
 @dataclass
@@ -37,31 +41,32 @@ class Packed:
 
 
 def pack_tokens(parts: Mapping[str, Sequence[np.ndarray]], labels: Sequence[np.ndarray] | None = None) -> Packed:
-    """Each of `parts`, end to end as `[tokens]`. `scored` indexes those with a label but -1, and `labels` has these."""
+    """Each of `parts`, end to end as `[tokens]`. `scored` indexes those with a label, and `labels` has these."""
     arrays = {name: np.concatenate([one.ravel() for one in part], dtype=np.int64) for name, part in parts.items()}
     if labels is not None:
-        flat = np.concatenate([one.ravel() for one in labels])
-        arrays["scored"] = np.flatnonzero(flat >= 0)
-        arrays["labels"] = flat[arrays["scored"]]
+        all_labels = np.concatenate([one.ravel() for one in labels], dtype=np.int64)
+        arrays["scored"] = np.flatnonzero(all_labels != UNSCORED)
+        arrays["labels"] = all_labels[arrays["scored"]]
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     return Packed(tensors, [one.shape for one in parts["tokens"]], {})
 
 
-def pad_sample(parts: Mapping[str, np.ndarray], labels: np.ndarray, length: int, pad: int) -> dict[str, Any]:
-    """Megatron's form of a sequence. The first of `parts` is its tokens."""
-    fillers, sample = [pad, *[0] * (len(parts) - 1), -1], {}
-    for (name, values), filler in zip({**parts, "labels": labels}.items(), fillers, strict=True):
-        sample[name] = np.full(length, filler, np.int64)
-        sample[name][: len(values)] = values
-    masks = {"loss_mask": sample["labels"] >= 0, "padding_mask": np.arange(length) < len(labels)}
-    return sample | {name: mask.astype(np.int64) for name, mask in masks.items()}
+def pad(values: np.ndarray, length: int, filler: int) -> np.ndarray:
+    padded = np.full(length, filler, np.int64)
+    padded[: len(values)] = values
+    return padded
 
 
-def unpadded(samples: Sequence[dict[str, Any]], name: str) -> list[np.ndarray]:
-    return [sample[name][sample["padding_mask"] > 0] for sample in samples]
+def pad_labels(labels: np.ndarray, length: int) -> MegatronSample:
+    """With the two masks that Megatron's scripts expect beside them."""
+    return {
+        "labels": pad(labels, length, UNSCORED),
+        "loss_mask": pad(labels != UNSCORED, length, 0),
+        "padding_mask": pad(np.ones_like(labels), length, 0),
+    }
 
 
-class Samples(ABC):
+class Samples(ABC, Generic[Sample]):
     """One split. Any index from 0 up is a sample: each run of `num_items` of them is an epoch."""
 
     one_per_call = False  # its samples differ in shape, so only a packed micro-batch holds several
@@ -76,16 +81,22 @@ class Samples(ABC):
     def __len__(self) -> int:
         return self.size
 
+    def __getitem__(self, index: int) -> MegatronSample:
+        return self.to_megatron(self.make_sample(index))
+
     @abstractmethod
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """Sample `index`, with the keys that Megatron's scripts expect."""
+    def make_sample(self, index: int) -> Sample: ...
+
+    @abstractmethod
+    def pack(self, samples: Sequence[Sample]) -> Packed: ...
+
+    @abstractmethod
+    def to_megatron(self, sample: Sample) -> MegatronSample:
+        """With the keys and the padding that Megatron's scripts expect."""
 
     @abstractmethod
     def name(self, index: int) -> str:
         """The name of the item that sample `index` comes from."""
-
-    @abstractmethod
-    def pack(self, samples: Sequence[dict[str, Any]]) -> Packed: ...
 
     @property
     def losses(self) -> tuple[str, ...]:
@@ -96,7 +107,7 @@ class Samples(ABC):
         """How much work a sample is beside the others, if that can be told without building it."""
         return 1.0
 
-    def locate(self, index: int) -> tuple["Samples", int]:
+    def locate(self, index: int) -> tuple["Samples[Sample]", int]:
         """The dataset that sample `index` comes from, and its index there."""
         return self, index
 
@@ -116,15 +127,18 @@ class Order:
         return derive_key(self.key, "sample", index)
 
 
-class Mixture(Samples):
+class Mixture(Samples[Sample]):
     """Several datasets as one: drawn by weight, or, with no weights, each item once an epoch."""
 
     PERIOD = 1 << 17  # the blend repeats after this many samples, so it does not depend on the run's length
 
-    def __init__(self, parts: Sequence[Samples], weights: Sequence[float] | None, order: Order) -> None:
+    def __init__(self, parts: Sequence[Samples[Sample]], weights: Sequence[float], order: Order) -> None:
         self.starts = list(accumulate((part.num_items for part in parts), initial=0))
-        super().__init__(self.starts[-1], "+".join(part.fingerprint for part in parts) + f"@{weights}" * bool(weights))
-        self.parts, self.weights, self.order = parts, weights, order
+        fingerprint = "+".join(part.fingerprint for part in parts)
+        super().__init__(self.starts[-1], f"{fingerprint}@{weights}" if weights else fingerprint)
+        self.parts = parts
+        self.weights = weights
+        self.order = order
         self.one_per_call = parts[0].one_per_call
         if weights:
             shares = [weight / sum(weights) for weight in weights]
@@ -135,7 +149,7 @@ class Mixture(Samples):
     def losses(self) -> tuple[str, ...]:
         return self.parts[0].losses
 
-    def locate(self, index: int) -> tuple[Samples, int]:
+    def locate(self, index: int) -> tuple[Samples[Sample], int]:
         if self.weights:
             periods, place = divmod(index, self.PERIOD)
             which = self.part_of[place]
@@ -145,16 +159,19 @@ class Mixture(Samples):
         part = self.parts[which]
         return part, index // self.num_items * part.num_items + place - self.starts[which]
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def make_sample(self, index: int) -> Sample:
         part, index = self.locate(index)
-        return part[index]
+        return part.make_sample(index)
+
+    def pack(self, samples: Sequence[Sample]) -> Packed:
+        return self.parts[0].pack(samples)
+
+    def to_megatron(self, sample: Sample) -> MegatronSample:
+        return self.parts[0].to_megatron(sample)
 
     def name(self, index: int) -> str:
         part, index = self.locate(index)
         return part.name(index)
-
-    def pack(self, samples: Sequence[dict[str, Any]]) -> Packed:
-        return self.parts[0].pack(samples)
 
     def cost(self, index: int) -> float:
         part, index = self.locate(index)

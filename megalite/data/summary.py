@@ -15,7 +15,8 @@ def spread(values: np.ndarray) -> str:
 
 
 def summarize(corpus: Corpus) -> str:
-    about, content = corpus.description.get("tokenizer"), corpus.content
+    about = corpus.description.get("tokenizer")
+    content = corpus.content
     lengths = corpus.lengths[::3] if content == "records" else corpus.lengths  # the others are segments and labels
     size = count(len(lengths), "item")
     if len(lengths) != corpus.num_documents:
@@ -31,11 +32,11 @@ def summarize(corpus: Corpus) -> str:
     if content == "alignments":
         items_read = np.arange(0, len(corpus), -(-len(corpus) // _MOST_READ))
         columns = np.array([item_width(corpus[item]) for item in items_read.tolist()])
-        of = f" (of {len(items_read):,} items)" * (len(items_read) < len(corpus))
+        of = f" (of {len(items_read):,} items)" if len(items_read) < len(corpus) else ""
         lines.append(f"  rows: {spread((corpus.lengths[items_read] - 1) // columns)}; columns: {spread(columns)}{of}")
     if content == "records":
         lines.append(f"  with a label: {np.count_nonzero(corpus.lengths[2::3]):,}")
     elif corpus.description:  # a record's name may be a patient's
         names = [corpus.name(document) for document in range(min(3, corpus.num_documents))]
-        lines.append(f"  names: {', '.join(names)}{', ...' * (corpus.num_documents > 3)}")
+        lines.append(f"  names: {', '.join(names)}{', ...' if corpus.num_documents > 3 else ''}")
     return "\n".join(lines)

@@ -14,7 +14,8 @@ def map_ahead(function: Callable[[A], B], jobs: Iterable[A], workers: int) -> It
     if workers == 0:
         yield from map(function, jobs)
         return
-    pool, waiting = ThreadPoolExecutor(workers), deque[Future[B]]()
+    pool = ThreadPoolExecutor(workers)
+    waiting = deque[Future[B]]()
     try:
         for job in jobs:
             waiting.append(pool.submit(function, job))

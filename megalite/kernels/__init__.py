@@ -1,1 +1,1 @@
-"""The operations that a step spends its time in. They know nothing of ranks or of settings."""
+"""The operations that a step spends its time in, each beside its plain PyTorch reference. They read no settings."""

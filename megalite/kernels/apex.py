@@ -1,16 +1,16 @@
 """NVIDIA's apex, for `--use-apex`. It is never required."""
 
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 from megalite.messages import UserError
 
 
-def from_apex(module: str, name: str) -> Any:
+def import_apex(module: str) -> ModuleType:
     try:
         for extension in ("amp_C", "fused_layer_norm_cuda"):
             import_module(extension)
-        return getattr(import_module(f"apex.{module}"), name)
+        return import_module(f"apex.{module}")
     except ImportError:
         raise UserError(
             "--use-apex needs NVIDIA's apex with its CUDA extensions. Build it from github.com/NVIDIA/apex (`apex` on "

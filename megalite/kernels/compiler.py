@@ -1,41 +1,24 @@
-"""torch.compile for functions of flat `[tokens, ...]` tensors: one graph serves every number of tokens."""
+"""torch.compile for functions of flat `[tokens, ...]` tensors: one graph serves every shape of micro-batch."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from megalite.messages import notice
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Without this, LayerNorm's backward on CUDA gets guards on the number of tokens, and compiles again as that changes.
+INDUCTOR_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+_GRAPHS_A_FUNCTION = 64  # training, evaluation, the last layer and frozen layers each have their own, for each model
+
 _enabled = False
-
-
-def fused(token_arguments: int) -> Callable[[Function], Function]:
-    """Compile a function where that is turned on. Its first `token_arguments` are `[tokens, ...]`, or None."""
-
-    def decorate(function: Function) -> Function:
-        compiled = functools.cache(lambda: torch.compile(function, fullgraph=True))
-
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            if not _enabled or len(arguments[0]) < 2:  # a size of 0 or 1 would get a graph of its own
-                return function(*arguments)
-            for tensor in arguments[:token_arguments]:
-                if tensor is not None:
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-            return compiled()(*arguments)
-
-        return cast(Function, call)
-
-    return decorate
-
-
-@fused(token_arguments=1)
-def _probe(x: Tensor) -> Tensor:
-    return x.sin() + 1
 
 
 def use_compiler(wanted: bool, device: torch.device) -> bool:
@@ -43,11 +26,58 @@ def use_compiler(wanted: bool, device: torch.device) -> bool:
     global _enabled
     _enabled = wanted
     if wanted:
-        # Training, evaluation and the first layer (whose input may take no gradient) each have their own graph.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+        torch._dynamo.config.recompile_limit = max(_GRAPHS_A_FUNCTION, torch._dynamo.config.recompile_limit)
         try:
-            _probe(torch.ones(8, device=device))
+            call_compiled(_probe, torch.ones(8, device=device))
         except Exception as error:  # no C++ compiler, no Triton, a GPU that is too old: each raises its own kind
             notice(f"torch.compile does not work here, so the layers run eagerly: {str(error).splitlines()[0]}")
             _enabled = False
     return _enabled
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Inside, nothing is compiled."""
+    global _enabled
+    before = _enabled
+    _enabled = False
+    try:
+        yield
+    finally:
+        _enabled = before
+
+
+def call_compiled(
+    function: Callable[Arguments, Result], *arguments: Arguments.args, **options: Arguments.kwargs
+) -> Result:
+    """Call `function`, compiled if that is turned on.
+
+    The first dimension of each tensor among the arguments, or in a dataclass among them, may change from call to call.
+    """
+    if not _enabled:
+        return function(*arguments, **options)
+    tensors = list(_tensors_in(arguments))
+    if any(tensor.shape[0] < 2 for tensor in tensors):  # a size of 0 or 1 would get a graph of its own
+        return function(*arguments, **options)
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return _compile(function)(*arguments, **options)
+
+
+@functools.cache
+def _compile(function: Callable[..., Result]) -> Callable[..., Result]:
+    known = torch._inductor.list_options()
+    options = {name: value for name, value in INDUCTOR_OPTIONS.items() if name in known}
+    return torch.compile(function, fullgraph=True, options=options)  # type: ignore[arg-type]
+
+
+def _tensors_in(values: tuple[object, ...]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif dataclasses.is_dataclass(value):
+            yield from _tensors_in(tuple(vars(value).values()))
+
+
+def _probe(x: Tensor) -> Tensor:
+    return x.sin() + 1

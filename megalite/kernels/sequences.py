@@ -1,121 +1,115 @@
-"""Attention over sequences of different lengths that lie end to end."""
+"""Sequences of different lengths that lie end to end in a `[tokens, ...]` tensor.
+
+A layer gets their lengths as `runs`: a flat host tensor of (count, length) pairs. A compiled call does not look at its
+values, so new lengths cause no recompile. The kernels turn it into `Sequences`, which all layers then share.
+"""
 
 import functools
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from megalite.kernels.compiler import fused
-from megalite.messages import notice
 from megalite.mpu.data import to_device
 
-_LEAST_FILL, _SHORT = 0.7, 32  # a group takes sequences down to this share of its longest, or any if that is short
+_LEAST_FILL = 0.7  # a group takes sequences down to this share of its longest
+_SHORT = 32  # or any sequence, if its longest is this short
 
 
-class Ragged:
-    """The lengths of a micro-batch's sequences, and the index tensors that its layers share."""
+def make_runs(lengths: Iterable[int]) -> Tensor:
+    pairs = [(len(list(run)), length) for length, run in groupby(lengths)]
+    return torch.tensor(pairs, dtype=torch.int64, device="cpu").flatten()
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths, self.device = list(lengths), device
-        self.starts = list(accumulate(lengths, initial=0))
-        self.uniform = min(lengths) == max(lengths)
+
+class Padded(NamedTuple):
+    """Sequences of like lengths, padded to the longest."""
+
+    values: Tensor  # `[sequences, longest, ...]`
+    is_real: Tensor | None  # bool `[sequences, longest]`, or None where nothing is padded
+
+
+class _Groups(NamedTuple):
+    tokens: Tensor  # the token in each padded slot
+    slots: Tensor  # the slot of each token
+    masks: list[Tensor]
+
+
+class Sequences:
+    """Index tensors, each made on first use."""
+
+    def __init__(self, runs: Sequence[int], device: torch.device) -> None:
+        self.device = device
+        self.lengths = np.repeat(runs[1::2], runs[::2])
+        self.starts = np.concatenate([[0], self.lengths.cumsum()])
+        self.longest = max(runs[1::2])
+        self.is_uniform = len(runs) == 2
+
+    @staticmethod
+    def of(runs: Tensor, device: torch.device) -> "Sequences":
+        return _cached_sequences(tuple(runs.tolist()), device)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
 
     def _send(self, array: np.ndarray) -> Tensor:
-        return to_device(torch.from_numpy(array), self.device)
+        with torch.inference_mode(False):  # it is cached, and a later backward pass may need it
+            return to_device(array, self.device)
 
     @functools.cached_property
     def positions(self) -> Tensor:
+        """Each token's place in its sequence."""
         return self._send(np.arange(self.starts[-1]) - np.repeat(self.starts[:-1], self.lengths))
 
     @functools.cached_property
     def owners(self) -> Tensor:
         """Each token's sequence."""
-        return self._send(np.repeat(np.arange(len(self.lengths)), self.lengths))
+        return self._send(np.repeat(np.arange(len(self)), self.lengths))
 
     @functools.cached_property
     def bounds(self) -> Tensor:
-        return self._send(np.array(self.starts, np.int32))
+        """int32 `[sequences + 1]`: where each starts, and where the last ends."""
+        return self._send(self.starts.astype(np.int32))
 
-    @functools.cached_property
-    def _groups(self) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The token in each padded slot, the slot of each token, and each group's `[sequences, longest]` mask."""
-        lengths, starts, groups = np.array(self.lengths), np.array(self.starts), list[list[int]]()
-        for index in np.argsort(-lengths, kind="stable").tolist():
-            if not groups or ((longest := lengths[groups[-1][0]]) > _SHORT and lengths[index] < _LEAST_FILL * longest):
-                groups.append([])
-            groups[-1].append(index)
-        masks = [np.arange(lengths[group[0]]) < lengths[group, None] for group in groups]
-        slots = [
-            starts[group, None] + np.arange(mask.shape[1]) * mask for group, mask in zip(groups, masks, strict=True)
-        ]
-        tokens, real = (np.concatenate([part.ravel() for part in parts]) for parts in (slots, masks))
-        back = np.empty(self.starts[-1], np.int64)
-        back[tokens[real]] = np.flatnonzero(real)
-        return self._send(tokens), self._send(back), list(map(self._send, masks))
-
-    def pad(self, x: Tensor) -> list[tuple[Tensor, Tensor | None]]:
-        """`[tokens, ...]` as a few `[sequences, longest, ...]` of like lengths, each with its mask of real tokens."""
-        if self.uniform:
-            return [(x.unflatten(0, (len(self.lengths), -1)), None)]
-        tokens, _, masks = self._groups
-        parts = x.index_select(0, tokens).split([mask.numel() for mask in masks])
-        return [(part.unflatten(0, mask.shape), mask) for part, mask in zip(parts, masks, strict=True)]
+    def pad(self, x: Tensor) -> list[Padded]:
+        """For kernels that need rectangles: `[tokens, ...]` as a few groups. The padding repeats real tokens."""
+        if self.is_uniform:
+            return [Padded(x.unflatten(0, (len(self), self.longest)), None)]
+        masks = self._groups.masks
+        parts = x.index_select(0, self._groups.tokens).split([mask.numel() for mask in masks])
+        return [Padded(part.unflatten(0, mask.shape), mask) for part, mask in zip(parts, masks, strict=True)]
 
     def unpad(self, parts: Sequence[Tensor]) -> Tensor:
-        flat = torch.cat([part.flatten(0, 1) for part in parts]) if len(parts) > 1 else parts[0].flatten(0, 1)
-        return flat if self.uniform else flat.index_select(0, self._groups[1])
+        if self.is_uniform:
+            return parts[0].flatten(0, 1)
+        return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self._groups.slots)
+
+    @functools.cached_property
+    def _groups(self) -> _Groups:
+        masks = []
+        tokens = []
+        for group in self._group_by_length():
+            columns = np.arange(self.lengths[group[0]])
+            masks.append(columns < self.lengths[group, None])
+            tokens.append((self.starts[group, None] + columns * masks[-1]).ravel())
+        token_of_slot = np.concatenate(tokens)
+        is_real = np.concatenate([mask.ravel() for mask in masks])
+        slot_of_token = np.empty(self.starts[-1], np.int64)
+        slot_of_token[token_of_slot[is_real]] = np.flatnonzero(is_real)
+        return _Groups(self._send(token_of_slot), self._send(slot_of_token), [self._send(mask) for mask in masks])
+
+    def _group_by_length(self) -> list[list[int]]:
+        groups: list[list[int]] = []
+        least = np.inf
+        for index in np.argsort(-self.lengths, kind="stable").tolist():
+            length = self.lengths[index]
+            if length < least:
+                groups.append([])
+                least = _LEAST_FILL * length if length > _SHORT else 0
+            groups[-1].append(index)
+        return groups
 
 
-def self_attention(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, dropout: float = 0.0) -> Tensor:
-    """Each is `[tokens, heads, head_dim]`, and so is the result."""
-    suits_flash = q.is_cuda and q.itemsize == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
-    unpadded = suits_flash and not ragged.uniform and _flash_works(q.device, q.dtype)
-    return (_unpadded if unpadded else _padded)(q, k, v, ragged, dropout)
-
-
-def _padded(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, dropout: float) -> Tensor:
-    parts = []
-    for group in zip(*map(ragged.pad, (q, k, v)), strict=True):
-        mask = None if group[0][1] is None else group[0][1][:, None, None]
-        inputs = [part.transpose(1, 2) for part, _ in group]
-        parts.append(F.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], mask, dropout).transpose(1, 2))
-    return ragged.unpad(parts)
-
-
-def _unpadded(q: Tensor, k: Tensor, v: Tensor, ragged: Ragged, dropout: float) -> Tensor:
-    """The FlashAttention kernel behind SDPA, in its form for varying lengths."""
-    bounds, longest = ragged.bounds, max(ragged.lengths)
-    return torch.ops.aten._flash_attention_forward(q, k, v, bounds, bounds, longest, longest, dropout, False, False)[0]
-
-
-@functools.cache
-def _flash_works(device: torch.device, dtype: torch.dtype) -> bool:
-    """That entry point is not public, and not every GPU has it, so it is checked once against the padded form."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(*[lambda x: x] * 2):
-        qkv = torch.arange(40 * 2 * 3 * 16).sin().view(40, 2, 3, 16).to(device, dtype).requires_grad_()
-        try:
-            q, k, v = qkv.unbind(2)
-            results = [form(q, k, v, Ragged([7, 33], device), 0.0) for form in (_unpadded, _padded)]
-            ours, theirs = ((one, *torch.autograd.grad(one.sum(), qkv, retain_graph=True)) for one in results)
-            torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0.05)
-        except (RuntimeError, AssertionError) as error:
-            notice(f"unpadded FlashAttention does not work here, so attention is padded: {str(error).splitlines()[0]}")
-            return False
-    return True
-
-
-def rotary_angles(positions: Tensor, frequencies: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, fp32 `[tokens, 1, head_dim / 2]`."""
-    angles = positions[:, None, None] * to_device(torch.tensor(frequencies), positions.device)
-    return angles.cos(), angles.sin()
-
-
-@fused(token_arguments=3)
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Channel `i` of a head turns with channel `i + head_dim / 2`."""
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+_cached_sequences = functools.lru_cache(maxsize=64)(Sequences)  # enough for the micro-batches in a deep pipeline

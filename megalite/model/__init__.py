@@ -1,34 +1,31 @@
-"""The models, each whole and as pipeline stages, and `Stage`, from which users build their own."""
+"""A folder for each model. The names here are the public ones: each model as stages, and what users build on."""
 
-from typing import Any
-
-from megalite.model.aft_model import (
+from megalite.model.aft.network import (
     AFTModel,
     AFTModelFirstStage,
     AFTModelIntermediateStage,
     AFTModelLastStage,
     AFTStage,
 )
-from megalite.model.bert_model import (
+from megalite.model.bert.network import (
     BertModel,
     BertModelFirstStage,
     BertModelIntermediateStage,
     BertModelLastStage,
     BertStage,
 )
-from megalite.model.classifier_model import ClassifierStage
-from megalite.model.context import Context
-from megalite.model.msa_model import (
+from megalite.model.finetune.network import ClassifierStage
+from megalite.model.msa.network import (
     MSAModel,
     MSAModelFirstStage,
     MSAModelIntermediateStage,
     MSAModelLastStage,
     MSAStage,
 )
-from megalite.model.stage import Stage
-from megalite.model.transformer import Dropout
-
-STAGES: dict[str | None, Any] = {stage.kind: stage for stage in (MSAStage, BertStage, AFTStage, ClassifierStage)}
+from megalite.nn.blocks import Dropout
+from megalite.nn.context import Context
+from megalite.nn.costs import Costs
+from megalite.nn.stage import Stage
 
 __all__ = [
     "AFTModel",
@@ -43,6 +40,7 @@ __all__ = [
     "BertStage",
     "ClassifierStage",
     "Context",
+    "Costs",
     "Dropout",
     "MSAModel",
     "MSAModelFirstStage",

@@ -4,15 +4,19 @@ Tensor ranks are neighbours, since they talk the most; then come the context ran
 Until `initialize_model_parallel` is called, the grid is one rank and needs no process group.
 """
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+Value = TypeVar("Value")
+Group = dist.ProcessGroup | None
 
 # PyTorch 2.13 renamed these.
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -25,12 +29,16 @@ class Axis:
 
     ranks: tuple[int, ...] = (0,)  # their ranks in the job
     rank: int = 0  # this one's place among them
-    group: Any = None  # for tensors on the device
-    host: Any = None  # gloo, for what the host needs without waiting for the device
+    group: Group = None  # for tensors on the device
+    host: Group = None  # gloo, for what the host needs without waiting for the device
 
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @property
+    def is_gloo(self) -> bool:
+        return self.group is self.host
 
     def share(self, total: int, rank: int | None = None) -> range:
         """A rank's run of `total` things. The first ranks take one more where they do not divide evenly."""
@@ -38,7 +46,7 @@ class Axis:
         each, extra = divmod(total, self.size)
         return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
-    def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> torch.Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, op, self.group)
         return tensor
@@ -49,12 +57,19 @@ class Axis:
             dist.broadcast(tensor, self.ranks[0], self.group if tensor.is_cuda else self.host)
         return tensor
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.host)
         return values
+
+    def broadcast_object(self, value: Value) -> Value:
+        """The first rank's value, on every rank."""
+        return self.gather_objects(value)[0]
+
+    def barrier(self) -> None:
+        self.gather_objects(None)
 
 
 @dataclass(frozen=True)
@@ -73,6 +88,8 @@ class Grid:
     background: Axis = Axis()  # every rank, for the thread that saves checkpoints
 
 
+_PIPELINE, _DATA, _CONTEXT, _TENSOR = _EVERY_DIMENSION = (0, 1, 2, 3)  # of the grid
+
 _grid = Grid()
 _chunk = (0, 1)  # which of how many of this rank's parts of an interleaved model is being built or run
 
@@ -85,7 +102,8 @@ def get_grid() -> Grid:
 def alone(grid: Grid | None = None) -> Iterator[None]:
     """Inside, this process is a job of its own, or pretends to have another place."""
     global _grid
-    before, _grid = _grid, grid or Grid()
+    before = _grid
+    _grid = grid or Grid()
     try:
         yield
     finally:
@@ -95,7 +113,8 @@ def alone(grid: Grid | None = None) -> Iterator[None]:
 @contextmanager
 def in_chunk(chunk: int, chunks: int) -> Iterator[None]:
     global _chunk
-    before, _chunk = _chunk, (chunk, chunks)
+    before = _chunk
+    _chunk = (chunk, chunks)
     try:
         yield
     finally:
@@ -104,7 +123,8 @@ def in_chunk(chunk: int, chunks: int) -> Iterator[None]:
 
 def stage_place() -> tuple[int, int]:
     """This stage's number and the number of stages, where each chunk counts as one."""
-    return _chunk[0] * _grid.pipeline.size + _grid.pipeline.rank, _chunk[1] * _grid.pipeline.size
+    chunk, chunks = _chunk
+    return chunk * _grid.pipeline.size + _grid.pipeline.rank, chunks * _grid.pipeline.size
 
 
 @contextmanager
@@ -122,6 +142,21 @@ def _patient_threads() -> Iterator[None]:
         yield
 
 
+def _make_axis(ranks: torch.Tensor, along: tuple[int, ...], timeout: timedelta | None) -> Axis:
+    """Make the groups of every line through `ranks` along those dimensions, and give this rank's."""
+    me = dist.get_rank()
+    uses_nccl = dist.get_backend() == "nccl"
+    lines = ranks.movedim(along, tuple(range(-len(along), 0))).flatten(-len(along))
+    mine = Axis((me,))
+    for line in lines.reshape(-1, lines.shape[-1]).tolist():
+        with _patient_threads():
+            host = dist.new_group(line, timeout, backend="gloo" if uses_nccl else None)
+        group = dist.new_group(line, timeout) if uses_nccl else host
+        if me in line:
+            mine = Axis(tuple(line), line.index(me), group, host)
+    return mine
+
+
 def initialize_model_parallel(
     tensor_model_parallel_size: int = 1,
     pipeline_model_parallel_size: int = 1,
@@ -132,49 +167,45 @@ def initialize_model_parallel(
 ) -> None:
     """Create the groups. Every rank calls this, after `torch.distributed.init_process_group`."""
     global _grid
-    me, backend = dist.get_rank(), dist.get_backend()
     sizes = pipeline_model_parallel_size, -1, context_parallel_size, tensor_model_parallel_size
     ranks = torch.arange(dist.get_world_size()).view(sizes)
+    ends = ranks[[0, -1]]
+    if device is None:
+        uses_nccl = dist.get_backend() == "nccl"
+        device = torch.device("cuda", torch.cuda.current_device()) if uses_nccl else torch.device("cpu")
 
-    def axis(grid: torch.Tensor, *along: int, needed: bool = True) -> Axis:
-        lines = grid.movedim(along, tuple(range(-len(along), 0))).flatten(-len(along))
-        mine = Axis((me,))
-        for line in lines.reshape(-1, lines.shape[-1]).tolist() if needed else []:
-            with _patient_threads():
-                host = dist.new_group(line, timeout, backend="gloo" if backend == "nccl" else None)
-            group = dist.new_group(line, timeout) if backend == "nccl" else host
-            if me in line:
-                mine = Axis(tuple(line), line.index(me), group, host)
-        return mine
-
-    staged, data = pipeline_model_parallel_size > 1, axis(ranks, 1)
+    make_axis = functools.partial(_make_axis, timeout=timeout)
+    only_me = Axis((dist.get_rank(),))
+    has_stages = pipeline_model_parallel_size > 1
+    has_context = context_parallel_size > 1
+    data = make_axis(ranks, (_DATA,))
     _grid = Grid(
-        device or (torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")),
-        world=axis(ranks, 0, 1, 2, 3),
-        tensor=axis(ranks, 3),
-        context=axis(ranks, 2, needed=context_parallel_size > 1),
+        device,
+        world=make_axis(ranks, _EVERY_DIMENSION),
+        tensor=make_axis(ranks, (_TENSOR,)),
+        context=make_axis(ranks, (_CONTEXT,)) if has_context else only_me,
         data=data,
-        copies=axis(ranks, 1, 2) if context_parallel_size > 1 else data,
-        pipeline=axis(ranks, 0),
-        pipeline_back=axis(ranks, 0, needed=staged),
-        model=axis(ranks, 0, 3),
-        ends=axis(ranks[[0, -1]], 0, needed=staged),
-        ends_back=axis(ranks[[0, -1]], 0, needed=staged),
-        background=axis(ranks, 0, 1, 2, 3),
+        copies=make_axis(ranks, (_DATA, _CONTEXT)) if has_context else data,
+        pipeline=make_axis(ranks, (_PIPELINE,)),
+        pipeline_back=make_axis(ranks, (_PIPELINE,)) if has_stages else only_me,
+        model=make_axis(ranks, (_PIPELINE, _TENSOR)),
+        ends=make_axis(ends, (_PIPELINE,)) if has_stages else only_me,
+        ends_back=make_axis(ends, (_PIPELINE,)) if has_stages else only_me,
+        background=make_axis(ranks, _EVERY_DIMENSION),
     )
 
 
 def destroy_model_parallel() -> None:
     """Go back to a grid of one rank, and close this one's groups."""
     global _grid
-    old, _grid = _grid, Grid()
-    axes = [axis for axis in vars(old).values() if isinstance(axis, Axis)]
+    axes = [axis for axis in vars(_grid).values() if isinstance(axis, Axis)]
+    _grid = Grid()
     for group in dict.fromkeys(group for axis in axes for group in (axis.group, axis.host)):
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
 
 
-def get_tensor_model_parallel_group() -> Any:
+def get_tensor_model_parallel_group() -> Group:
     return _grid.tensor.group
 
 
@@ -186,7 +217,7 @@ def get_tensor_model_parallel_world_size() -> int:
     return _grid.tensor.size
 
 
-def get_pipeline_model_parallel_group() -> Any:
+def get_pipeline_model_parallel_group() -> Group:
     return _grid.pipeline.group
 
 
@@ -198,7 +229,7 @@ def get_pipeline_model_parallel_world_size() -> int:
     return _grid.pipeline.size
 
 
-def get_data_parallel_group() -> Any:
+def get_data_parallel_group() -> Group:
     return _grid.data.group
 
 
@@ -211,7 +242,8 @@ def get_data_parallel_world_size() -> int:
 
 
 def is_pipeline_first_stage() -> bool:
-    return stage_place()[0] == 0
+    place, _ = stage_place()
+    return place == 0
 
 
 def is_pipeline_last_stage() -> bool:

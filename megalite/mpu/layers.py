@@ -5,7 +5,6 @@ linear layer returns `(output, bias)`, where the bias is None unless `skip_bias_
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +14,10 @@ from megalite.mpu import mappings
 from megalite.mpu.grid import get_grid
 from megalite.mpu.shards import split_parameter
 
-Init = Callable[[Tensor], Any]
+Init = Callable[[Tensor], object]
 
 
-def _weight(rows: int, columns: int, init_method: Init, dim: int) -> nn.Parameter:
+def draw_split_weight(rows: int, columns: int, init_method: Init, dim: int) -> nn.Parameter:
     whole = torch.empty(rows, columns)
     init_method(whole)
     return split_parameter(whole, dim)
@@ -38,16 +37,18 @@ class ColumnParallelLinear(nn.Module):
         skip_bias_add: bool = False,
     ) -> None:
         super().__init__()
-        self.output_size, self.gather_output, self.skip_bias_add = output_size, gather_output, skip_bias_add
-        self.weight = _weight(output_size, input_size, init_method, dim=0)
+        self.output_size = output_size
+        self.gather_output = gather_output
+        self.skip_bias_add = skip_bias_add
+        self.weight = draw_split_weight(output_size, input_size, init_method, dim=0)
         self.bias = split_parameter(torch.zeros(output_size), 0) if bias else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        added, skipped = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        added = None if self.skip_bias_add else self.bias
         y = F.linear(mappings.copy_to_tensor_model_parallel_region(x), self.weight, added)
         if self.gather_output:
             y = mappings.gather_from_tensor_model_parallel_region(y, self.output_size)
-        return y, skipped
+        return y, self.bias if self.skip_bias_add else None
 
 
 class RowParallelLinear(nn.Module):
@@ -64,15 +65,18 @@ class RowParallelLinear(nn.Module):
         skip_bias_add: bool = False,
     ) -> None:
         super().__init__()
-        self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
-        self.weight = _weight(output_size, input_size, init_method, dim=1)
+        self.input_is_parallel = input_is_parallel
+        self.skip_bias_add = skip_bias_add
+        self.weight = draw_split_weight(output_size, input_size, init_method, dim=1)
         self.bias = nn.Parameter(torch.zeros(output_size)) if bias else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if not self.input_is_parallel:
             x = mappings.scatter_to_tensor_model_parallel_region(x)
         y = mappings.reduce_from_tensor_model_parallel_region(F.linear(x, self.weight))
-        return (y, self.bias) if self.skip_bias_add or self.bias is None else (y + self.bias, None)
+        if self.skip_bias_add or self.bias is None:
+            return y, self.bias
+        return y + self.bias, None
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -82,7 +86,7 @@ class VocabParallelEmbedding(nn.Module):
         super().__init__()
         self.num_embeddings = num_embeddings
         self.ids = get_grid().tensor.share(num_embeddings)
-        self.weight = _weight(num_embeddings, embedding_dim, init_method, dim=0)
+        self.weight = draw_split_weight(num_embeddings, embedding_dim, init_method, dim=0)
 
     def forward(self, ids: Tensor) -> Tensor:
         if len(self.ids) == self.num_embeddings:

@@ -1,49 +1,41 @@
-"""Collectives over the tensor and the context ranks, each paired with its backward."""
-
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+"""Collectives over the tensor and the context ranks, each paired with its backward. All can be compiled."""
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import Function
 
-from megalite.mpu.grid import Axis, all_gather, get_grid, reduce_scatter
-
-Map = Callable[[Tensor], Tensor]
-
-
-class _Paired(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Map, backward: Map) -> Tensor:
-        ctx.backward_map = backward
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.backward_map(grad), None, None
+from megalite.mpu.grid import all_gather, get_grid, reduce_scatter
+from megalite.mpu.opaque import opaque
+from megalite.mpu.saved import Saved
 
 
-def _paired(x: Tensor, forward: Map, backward: Map) -> Tensor:
-    return x if get_grid().tensor.size == 1 else _Paired.apply(x, forward, backward)
+@opaque(lambda x, axis: None, mutates=("x",))
+def _all_reduce(x: Tensor, axis: str) -> None:
+    getattr(get_grid(), axis).all_reduce(x)
 
 
-def _same(x: Tensor) -> Tensor:
-    return x.view_as(x)
+def _sum_over(x: Tensor, axis: str) -> Tensor:
+    # A copy, since autograd may have handed the same tensor to another branch. The compiler drops it where it can.
+    total = x.clone(memory_format=torch.contiguous_format)
+    _all_reduce(total, axis)
+    return total
 
 
-def _sum(x: Tensor, axis: Axis | None = None) -> Tensor:
-    # A copy, since autograd may have handed the same tensor to another branch.
-    return (axis or get_grid().tensor).all_reduce(x.clone(memory_format=torch.contiguous_format))
+def _is_alone() -> bool:
+    return get_grid().tensor.size == 1
 
 
-def _split(x: Tensor) -> Tensor:
+# Tensor parallelism.
+
+
+def _split_channels(x: Tensor) -> Tensor:
     mine = get_grid().tensor.share(x.shape[-1])
     return x[..., mine.start : mine.stop].contiguous()
 
 
-def _gather(x: Tensor, width: int) -> Tensor:
+def _gather_channels(x: Tensor, width: int) -> Tensor:
     axis = get_grid().tensor
     widths = [len(axis.share(width, rank)) for rank in range(axis.size)]
     x = F.pad(x, (0, widths[0] - x.shape[-1])).contiguous()
@@ -52,24 +44,65 @@ def _gather(x: Tensor, width: int) -> Tensor:
     return torch.cat([part[..., :size] for part, size in zip(parts, widths, strict=True)], -1)
 
 
+class _Copy(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> Tensor:
+        return _sum_over(grad, "tensor")
+
+
+class _Reduce(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor) -> Tensor:
+        return _sum_over(x, "tensor")
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _ScatterChannels(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor) -> Tensor:
+        saved.width = x.shape[-1]
+        return _split_channels(x)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> Tensor:
+        return _gather_channels(grad, saved.width)
+
+
+class _GatherChannels(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor, width: int) -> Tensor:
+        return _gather_channels(x, width)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> tuple[Tensor, None]:
+        return _split_channels(grad), None
+
+
 def copy_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
     """Every rank uses `x` for its own part of the work, so its gradient is the sum of theirs."""
-    return _paired(x, _same, _sum)
+    return x if _is_alone() else _Copy.apply(x)
 
 
 def reduce_from_tensor_model_parallel_region(x: Tensor) -> Tensor:
     """The sum of the ranks' partial results."""
-    return _paired(x, _sum, _same)
+    return x if _is_alone() else _Reduce.apply(x)
 
 
 def scatter_to_tensor_model_parallel_region(x: Tensor) -> Tensor:
     """This rank's share of the last dimension."""
-    return _paired(x, _split, partial(_gather, width=x.shape[-1]))
+    return x if _is_alone() else _ScatterChannels.apply(x)
 
 
 def gather_from_tensor_model_parallel_region(x: Tensor, width: int | None = None) -> Tensor:
     """The ranks' shares of the last dimension, joined. Give the whole `width` if the shares are uneven."""
-    return _paired(x, partial(_gather, width=width or x.shape[-1] * get_grid().tensor.size), _split)
+    return x if _is_alone() else _GatherChannels.apply(x, width or x.shape[-1] * get_grid().tensor.size)
 
 
 # Sequence parallelism. The tokens are padded at their end, so that each tensor rank holds as many.
@@ -85,55 +118,119 @@ def own_tokens(x: Tensor) -> Tensor:
     return _pad_tokens(x).tensor_split(axis.size)[axis.rank].clone()
 
 
-def _all_tokens(x: Tensor, total: int) -> Tensor:
+def _empty_tokens(x: Tensor, count: int) -> Tensor:
+    return x.new_empty(count, *x.shape[1:])
+
+
+@opaque(_empty_tokens)
+def _all_gather_tokens(x: Tensor, total: int) -> Tensor:
     axis = get_grid().tensor
-    whole = x.new_empty(axis.size * len(x), *x.shape[1:])
+    whole = _empty_tokens(x, axis.size * len(x))
     if total:
         all_gather(whole, x.contiguous(), group=axis.group)
     return whole[:total]
 
 
-def _summed_tokens(x: Tensor) -> Tensor:
-    axis, x = get_grid().tensor, _pad_tokens(x)
-    part = x.new_empty(len(x) // axis.size, *x.shape[1:])
-    if len(x):
-        reduce_scatter(part, x, group=axis.group)
+@opaque(_empty_tokens)
+def _reduce_scatter_tokens(x: Tensor, share: int) -> Tensor:
+    part = _empty_tokens(x, share)
+    if share:
+        reduce_scatter(part, _pad_tokens(x), group=get_grid().tensor.group)
     return part
+
+
+class _ScatterTokens(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor) -> Tensor:
+        saved.total = x.shape[0]
+        return own_tokens(x)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> Tensor:
+        return _all_gather_tokens(grad, saved.total)
+
+
+class _GatherTokens(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor, total: int, partial_use: bool) -> Tensor:
+        saved.share = x.shape[0]
+        saved.partial_use = partial_use
+        return _all_gather_tokens(x, total)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> tuple[Tensor, None, None]:
+        mine = _reduce_scatter_tokens(grad, saved.share) if saved.partial_use else own_tokens(grad)
+        return mine, None, None
+
+
+class _ReduceScatterTokens(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor, share: int) -> Tensor:
+        saved.total = x.shape[0]
+        return _reduce_scatter_tokens(x, share)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> tuple[Tensor, None]:
+        return _all_gather_tokens(grad, saved.total), None
 
 
 def scatter_tokens(x: Tensor) -> Tensor:
     """From `[tokens, ...]` that every tensor rank has, to this rank's share."""
-    return _paired(x, own_tokens, partial(_all_tokens, total=len(x)))
+    return _ScatterTokens.apply(x)
 
 
 def gather_tokens(x: Tensor, total: int, partial_use: bool) -> Tensor:
     """The reverse. With `partial_use`, each rank does a part of the work on the result, so their gradients add up."""
-    return _paired(x, partial(_all_tokens, total=total), _summed_tokens if partial_use else own_tokens)
+    return _GatherTokens.apply(x, total, partial_use)
 
 
-def reduce_scatter_tokens(x: Tensor) -> Tensor:
-    """This rank's share of the sum of the ranks' partial results."""
-    return _paired(x, _summed_tokens, partial(_all_tokens, total=len(x)))
+def reduce_scatter_tokens(x: Tensor, share: int) -> Tensor:
+    """This rank's `share` tokens of the sum of the ranks' partial results."""
+    return _ReduceScatterTokens.apply(x, share)
 
 
 # Context parallelism. Each of its ranks takes an equal share of the loss, so all gradients add up over them.
 
 
-def sum_over_context(x: Tensor) -> Tensor:
-    both_ways = partial(_sum, axis=get_grid().context)
-    return _Paired.apply(x, both_ways, both_ways)
-
-
-def _exchange(x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+@opaque(lambda x, sent, received, total: _empty_tokens(x, total))
+def _all_to_all(x: Tensor, sent: Tensor, received: Tensor, total: int) -> Tensor:
     axis = get_grid().context
-    wire = torch.device("cpu") if axis.group is axis.host else x.device
-    result = torch.empty(sum(received), *x.shape[1:], dtype=x.dtype, device=wire)
-    dist.all_to_all_single(result, x.to(wire).contiguous(), list(received), list(sent), axis.group)
+    on_wire = (x.cpu() if axis.is_gloo else x).contiguous()
+    result = _empty_tokens(on_wire, total)
+    dist.all_to_all_single(result, on_wire, received.tolist(), sent.tolist(), axis.group)
     return result.to(x.device)
 
 
-def exchange_over_context(x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    """An all-to-all: context rank `i` gets the next `sent[i]` entries of `x`, and gives `received[i]`."""
-    return _Paired.apply(
-        x, partial(_exchange, sent=sent, received=received), partial(_exchange, sent=received, received=sent)
-    )
+class _SumOverContext(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor) -> Tensor:
+        return _sum_over(x, "context")
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> Tensor:
+        return _sum_over(grad, "context")
+
+
+class _Exchange(Function):
+    @staticmethod
+    def forward(saved: Saved, x: Tensor, sent: Tensor, received: Tensor, total: int) -> Tensor:
+        saved.save_for_backward(sent, received)
+        saved.total = x.shape[0]
+        return _all_to_all(x, sent, received, total)
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        sent, received = saved.saved_tensors
+        return _all_to_all(grad, received, sent, saved.total), None, None, None
+
+
+def sum_over_context(x: Tensor) -> Tensor:
+    return x if get_grid().context.size == 1 else _SumOverContext.apply(x)
+
+
+def exchange_over_context(x: Tensor, sent: Tensor, received: Tensor, total: int) -> Tensor:
+    """An all-to-all: context rank `i` gets the next `sent[i]` tokens of `x`, and gives `received[i]`, of `total`.
+
+    The two counts are tensors on the host.
+    """
+    return _Exchange.apply(x, sent, received, total)

@@ -1,5 +1,6 @@
 """Randomness that depends on what is computed, never on where: weights by name, dropout by sample and position."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -27,7 +28,8 @@ def keyed_weights(seed: int, name: str) -> Iterator[None]:
 def running(micro_batch: MicroBatch, seed: int) -> Iterator[None]:
     """Tell the model which samples it is about to see. The global generators are seeded too, for `nn.Dropout`."""
     global _current
-    seed_generators(derive_key(seed, "forward", micro_batch.samples[0], stage_place()[0]))
+    stage, _ = stage_place()
+    seed_generators(derive_key(seed, "forward", micro_batch.samples[0], stage))
     _current = micro_batch
     try:
         yield
@@ -40,17 +42,21 @@ def current_micro_batch() -> MicroBatch | None:
 
 
 def token_keys(seed: int, lengths: Sequence[int], device: torch.device) -> Tensor:
-    """int32 `[tokens]`: a hash of the seed, each token's sample and its position there.
+    """int32 `[tokens]`: a hash of the seed, each token's sample and its position there."""
+    starts = _sequence_keys(seed, len(lengths))
+    counters = [
+        np.arange(length, dtype=np.uint64) + np.uint64(key) for key, length in zip(starts, lengths, strict=True)
+    ]
+    bits = np.concatenate(counters) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)  # SplitMix64's finalizer
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return to_device((bits >> np.uint64(32)).astype(np.uint32).view(np.int32), device)
 
-    Outside the training loop nobody has named the samples, so the keys come from torch's generator, like any dropout.
-    """
+
+def _sequence_keys(seed: int, sequences: int) -> list[int]:
+    """Outside the training loop nobody has named the samples, so the keys come from torch's generator."""
     if _current is None:
-        starts = [int(torch.randint(2**62, ())) for _ in lengths]
-    else:  # a script may cut its samples into several sequences each
-        samples, each = _current.samples, -(-len(lengths) // len(_current.samples))
-        starts = [derive_key(seed, "dropout", samples[i // each], i % each) for i in range(len(lengths))]
-    parts = [np.arange(length, dtype=np.uint64) + np.uint64(key) for key, length in zip(starts, lengths, strict=True)]
-    z = np.concatenate(parts) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)  # SplitMix64's finalizer
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return to_device(torch.from_numpy((z >> np.uint64(32)).astype(np.uint32).view(np.int32)), device)
+        return [int(torch.randint(2**62, ())) for _ in range(sequences)]
+    samples = _current.samples
+    each = math.ceil(sequences / len(samples))  # a script may cut its samples into several sequences each
+    return [derive_key(seed, "dropout", samples[number // each], number % each) for number in range(sequences)]

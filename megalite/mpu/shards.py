@@ -48,8 +48,16 @@ class Shard:
         return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.sizes, strict=True))
 
     def rows(self, start: int, stop: int) -> "Shard":
-        offsets, sizes = (self.offsets[0] + start, *self.offsets[1:]), (stop - start, *self.sizes[1:])
+        offsets = (self.offsets[0] + start, *self.offsets[1:])
+        sizes = (stop - start, *self.sizes[1:])
         return dataclasses.replace(self, offsets=offsets, sizes=sizes)
+
+
+class Member(NamedTuple):
+    """A parameter or a buffer of the model, and its record."""
+
+    shard: Shard
+    tensor: Tensor
 
 
 class Held(NamedTuple):
@@ -81,21 +89,28 @@ def mark_partial(parameter: nn.Parameter) -> nn.Parameter:
     return parameter
 
 
-def model_shards(chunks: Sequence[nn.Module]) -> list[tuple[Shard, Tensor]]:
+def model_shards(chunks: Sequence[nn.Module]) -> list[Member]:
     """The record of each of this rank's parameters and lasting buffers. Every stage calls this together.
 
     A `Stage` names its parts alike on any layout. In another module, two stages may use one name for different
     things, so there the name says which stage it is on.
     """
-    pipeline, records = get_grid().pipeline, []
+    pipeline = get_grid().pipeline
+    members = []
     for chunk, model in enumerate(chunks):
-        local = pipeline.size > 1 and not getattr(model, "has_global_names", False)
-        prefix = f"stage{chunk * pipeline.size + pipeline.rank}of{len(chunks) * pipeline.size}." if local else ""
+        prefix = ""
+        if pipeline.size > 1 and not getattr(model, "has_global_names", False):
+            prefix = f"stage{chunk * pipeline.size + pipeline.rank}of{len(chunks) * pipeline.size}."
         lasting = model.state_dict(keep_vars=True)
-        for name, tensor in [*model.named_parameters(), *(one for one in model.named_buffers() if one[0] in lasting)]:
-            shape, partial = tuple(tensor.shape) or (1,), getattr(tensor, "partial", False)
-            shard = getattr(tensor, "shard", None) or Shard.whole("", shape)
-            records.append((dataclasses.replace(shard, name=prefix + name, partial=partial, chunk=chunk), tensor))
-    stages = pipeline.gather_objects({shard.name for shard, _ in records})
-    tied = stages[0] & stages[-1] if pipeline.size > 1 else set()
-    return [(dataclasses.replace(shard, tied=shard.name in tied), tensor) for shard, tensor in records]
+        buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in lasting]
+        for name, tensor in [*model.named_parameters(), *buffers]:
+            shard = getattr(tensor, "shard", None) or Shard.whole("", tuple(tensor.shape) or (1,))
+            partial = getattr(tensor, "partial", False)
+            members.append(Member(dataclasses.replace(shard, name=prefix + name, partial=partial, chunk=chunk), tensor))
+
+    names_by_stage = pipeline.gather_objects({shard.name for shard, _ in members})
+    return mark_tied(members, names_by_stage[0] & names_by_stage[-1] if pipeline.size > 1 else set())
+
+
+def mark_tied(members: Sequence[Member], names: set[str]) -> list[Member]:
+    return [Member(dataclasses.replace(shard, tied=shard.name in names), tensor) for shard, tensor in members]

@@ -1,94 +1,126 @@
-"""Flat buffers that hold the weights, their fp32 gradient sums and their fp32 master copies."""
+"""The store: flat buffers that hold the weights, their fp32 gradient sums and masters, and the update rule's state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megalite.mpu.grid import Axis, all_gather, get_grid, reduce_scatter
-from megalite.mpu.shards import Shard
+from megalite.mpu.shards import Member, Shard
 
 BUCKET_SIZE = 1 << 25  # elements: enough to fill a link, and few enough for most reductions to overlap backward
 _ALIGNMENT = 64  # elements; fast kernels need aligned weights
 _MOST_GRAIN = 1 << 16
 
-Member = tuple[Shard, Tensor]
+NameState = Callable[[Shard], tuple[str, ...]]  # the fp32 tensors that an update rule keeps for a parameter
 
 
 @dataclass
 class Piece:
-    """The rows of a parameter that this rank updates."""
+    """The rows of a parameter that this rank updates, as views of its bucket's buffers."""
 
     shard: Shard
     primary: bool  # of all the ranks that hold these rows, this one counts and saves them
     master: Tensor
     grad: Tensor
+    state: dict[str, Tensor]
 
 
 class Bucket:
-    """Parameters that are reduced together.
+    """Parameters that are reduced and updated together.
 
     The buffer is cut into one equal segment for each owner. A parameter starts at a multiple of its row length and
     a segment's length is a multiple of them all, so every cut falls between rows: one reduce-scatter serves the
     bucket, and each owner's part of a parameter is still a rectangle.
     """
 
-    def __init__(self, members: Sequence[Member], dtype: torch.dtype, owners: Axis) -> None:
-        grid, first = get_grid(), members[0][0]
-        self.owners, self.tied, self.split = owners, first.tied, first.split
-        self.partial, self.chunk = first.partial, first.chunk
+    def __init__(self, members: Sequence[Member], dtype: torch.dtype, owners: Axis, name_state: NameState) -> None:
+        grid = get_grid()
+        first = members[0].shard
+        self.owners = owners
+        self.tied = first.tied
+        self.split = first.split
+        self.partial = first.partial
+        self.chunk = first.chunk
+        self.holds_matrices = len(first.shape) > 1
         self.primary = first.primary and (owners.size > 1 or grid.copies.rank == 0)
-        self.parameters = [parameter for _, parameter in members]
-        starts, length = lay_out(members, owners.size)
-        low, high = owners.rank * length, (owners.rank + 1) * length
+        self.parameters = [member.tensor for member in members]
+        self.starts, length = lay_out(members, owners.size)
+        own = slice(owners.rank * length, (owners.rank + 1) * length)
 
-        weights = torch.zeros(length * owners.size, device=grid.device)
-        for start, parameter in zip(starts, self.parameters, strict=True):
-            weights[start : start + parameter.numel()] = parameter.detach().flatten()
-        grid.copies.broadcast(weights)  # a user's module may not have drawn the same numbers on every replica
+        exact = torch.zeros(length * owners.size, device=grid.device)
+        for view, parameter in zip(self._views(exact), self.parameters, strict=True):
+            view.copy_(parameter.detach())
+        grid.copies.broadcast(exact)  # a user's module may not have drawn the same numbers on every replica
         if not self.split:
-            grid.tensor.broadcast(weights)
-        self.weights, self.grads = weights.to(dtype), torch.zeros_like(weights)
-        self.own_weights, self.own_grads = self.weights[low:high], self.grads[low:high]
-        self.master = self.own_weights if dtype == torch.float32 else weights[low:high].clone()
+            grid.tensor.broadcast(exact)
 
-        self.sums, self.pieces = [], []
-        for start, (shard, parameter) in zip(starts, members, strict=True):
-            stop, row = start + parameter.numel(), math.prod(shard.sizes[1:])
-            parameter.data = self.weights[start:stop].view(parameter.shape)
-            self.sums.append(self.grads[start:stop].view(parameter.shape))
-            if (begin := max(start, low)) < (finish := min(stop, high)):
-                rows = shard.rows((begin - start) // row, (finish - start) // row)
-                master, grad = (flat[begin - low : finish - low] for flat in (self.master, self.own_grads))
-                self.pieces.append(Piece(rows, self.primary, master.view(rows.sizes), grad.view(rows.sizes)))
-        self.empty = True  # the sums still hold the last step's values
+        self.weights = exact.to(dtype)
+        self.own_weights = self.weights[own]
+        self.master = self.own_weights if dtype == torch.float32 else exact[own].clone()
+        self.grads = torch.zeros_like(exact)
+        self.own_grads = self.grads[own]
+        self.state = {name: torch.zeros_like(self.master) for name in name_state(first)}
+        for view, parameter in zip(self._views(self.weights), self.parameters, strict=True):
+            parameter.data = view
+        self.sums = self._views(self.grads)
+        self.pieces = self._cut_pieces(members, own)
+
+        self.is_stale = True  # the sums still hold the last step's values
         self.missing = len(members)  # gradients that this backward pass has not delivered yet
-        self.final = False  # that pass is the step's last for these parameters
-        self.reduction: Any = None
+        self.is_final = False  # that pass is the step's last for these parameters
+        self.reduction: dist.Work | None = None
+
+    def _views(self, buffer: Tensor) -> list[Tensor]:
+        """Each parameter's place in a whole buffer."""
+        places = zip(self.starts, self.parameters, strict=True)
+        return [buffer[start : start + parameter.numel()].view(parameter.shape) for start, parameter in places]
+
+    def _cut_pieces(self, members: Sequence[Member], own: slice) -> list[Piece]:
+        pieces = []
+        for start, (shard, parameter) in zip(self.starts, members, strict=True):
+            begin = max(start, own.start)
+            end = min(start + parameter.numel(), own.stop)
+            if begin < end:
+                row = math.prod(shard.sizes[1:])
+                rows = shard.rows((begin - start) // row, (end - start) // row)
+                span = slice(begin - own.start, end - own.start)
+                master = self.master[span].view(rows.sizes)
+                grad = self.own_grads[span].view(rows.sizes)
+                state = {name: buffer[span].view(rows.sizes) for name, buffer in self.state.items()}
+                pieces.append(Piece(rows, self.primary, master, grad, state))
+        return pieces
 
     def collect(self) -> None:
         """Move the gradients that autograd made into the fp32 sums."""
-        ready = [(total, p.grad) for total, p in zip(self.sums, self.parameters, strict=True) if p.grad is not None]
-        if self.empty and len(ready) < len(self.sums):
+        ready = {place: one.grad for place, one in enumerate(self.parameters) if one.grad is not None}
+        gradients = list(ready.values())
+        if self.is_stale and len(ready) < len(self.parameters):
             self.grads.zero_()
-        if ready:
-            totals, grads = zip(*ready, strict=True)
-            (torch._foreach_copy_ if self.empty else torch._foreach_add_)(totals, grads)
+        if ready and self.is_stale:
+            torch._foreach_copy_([self.sums[place] for place in ready], gradients)
+        elif ready and self.weights.dtype == torch.float32:
+            torch._foreach_add_([self.sums[place] for place in ready], gradients)
+        elif ready:
+            # Given two dtypes, _foreach_add_ would launch a kernel for each parameter.
+            staged = torch.zeros_like(self.weights)
+            views = self._views(staged)
+            torch._foreach_copy_([views[place] for place in ready], gradients)
+            self.grads.add_(staged)
         for parameter in self.parameters:
             parameter.grad = None
-        self.empty = False
+        self.is_stale = False
 
     def start_reduction(self) -> None:
         """A plain sum over the replicas: the loss was already divided by the whole batch's count."""
-        data = get_grid().copies
+        copies = get_grid().copies
         if self.owners.size > 1:
-            self.reduction = reduce_scatter(self.own_grads, self.grads, group=data.group, async_op=True)
-        elif data.size > 1:
-            self.reduction = dist.all_reduce(self.grads, group=data.group, async_op=True)
+            self.reduction = reduce_scatter(self.own_grads, self.grads, group=copies.group, async_op=True)
+        elif copies.size > 1:
+            self.reduction = dist.all_reduce(self.grads, group=copies.group, async_op=True)
 
     def finish_reduction(self) -> None:
         grid = get_grid()
@@ -100,7 +132,9 @@ class Bucket:
             grid.tensor.all_reduce(self.own_grads)
         elif not self.split:
             grid.tensor.broadcast(self.own_grads)  # equal but for rounding, which would let the copies drift apart
-        self.reduction, self.empty, self.final = None, True, False
+        self.reduction = None
+        self.is_stale = True
+        self.is_final = False
 
     def publish(self) -> None:
         """Make the master weights the model's, on every replica."""
@@ -112,36 +146,42 @@ class Bucket:
 
 def lay_out(members: Sequence[Member], owners: int) -> tuple[list[int], int]:
     """Where each parameter starts in a bucket's buffer, and the length of an owner's segment."""
-    starts, end = [], 0
-    for shard, parameter in members:
-        starts.append(_round_up(end, _grain(shard)))
-        end = starts[-1] + parameter.numel()
-    return starts, _round_up(end, owners * math.lcm(*(_grain(shard) for shard, _ in members))) // owners
+    starts = []
+    end = 0
+    for member in members:
+        starts.append(_round_up(end, _common_grain([member])))
+        end = starts[-1] + member.tensor.numel()
+    return starts, _round_up(end, owners * _common_grain(members)) // owners
 
 
-def group_members(members: Sequence[Member]) -> list[list[Member]]:
-    """Each bucket's parameters, in the order in which backward fills them.
+def group_members(members: Sequence[Member], name_state: NameState) -> list[list[Member]]:
+    """Each bucket's parameters, in the order in which backward fills the buckets.
 
     A tied parameter is alone in its bucket, so that both stages lay it out alike. The others share one only if they are
-    of one chunk, and the tensor ranks treat them alike.
+    of one chunk, and both the tensor ranks and the update rule treat them alike.
     """
     groups: list[list[Member]] = []
     filling: dict[object, list[Member]] = {}
-    for shard, parameter in reversed([member for member in members if not member[0].tied]):
-        group = filling.get(kind := (shard.split, shard.partial, shard.chunk), [])
-        grain = math.lcm(_grain(shard), *(_grain(other) for other, _ in group))
-        if not group or grain > _MOST_GRAIN or sum(other.numel() for _, other in group) >= BUCKET_SIZE:
-            groups.append(group := [])
-            filling[kind] = group
-        group.append((shard, parameter))
-    place = {shard.name: index for index, (shard, _) in enumerate(members)}
-    groups.sort(key=lambda group: -place[group[-1][0].name])
-    groups += [[member] for member in sorted(members, key=lambda member: member[0].name) if member[0].tied]
-    return groups
+    for member in reversed([member for member in members if not member.shard.tied]):
+        shard = member.shard
+        kind = shard.split, shard.partial, shard.chunk, len(shard.shape) > 1, name_state(shard)
+        if kind not in filling or not _has_room(filling[kind], member):
+            filling[kind] = []
+            groups.append(filling[kind])
+        filling[kind].append(member)
+
+    places = {member.shard.name: place for place, member in enumerate(members)}
+    groups.sort(key=lambda group: -places[group[-1].shard.name])
+    tied = sorted((member for member in members if member.shard.tied), key=lambda member: member.shard.name)
+    return groups + [[member] for member in tied]
 
 
-def _grain(shard: Shard) -> int:
-    return math.lcm(math.prod(shard.sizes[1:]), _ALIGNMENT)
+def _has_room(group: Sequence[Member], member: Member) -> bool:
+    return sum(one.tensor.numel() for one in group) < BUCKET_SIZE and _common_grain([*group, member]) <= _MOST_GRAIN
+
+
+def _common_grain(members: Sequence[Member]) -> int:
+    return math.lcm(_ALIGNMENT, *(math.prod(member.shard.sizes[1:]) for member in members))
 
 
 def _round_up(value: int, multiple: int) -> int:

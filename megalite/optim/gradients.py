@@ -17,17 +17,20 @@ class Gradients:
         self.started = 0  # buckets whose reduction has begun; every replica begins them in the same order
         for bucket in buckets:
             for parameter in bucket.parameters:
-                parameter.register_post_accumulate_grad_hook(partial(self._delivered, bucket))
+                parameter.register_post_accumulate_grad_hook(partial(self._note_delivery, bucket))
 
-    def backward(self, output: Tensor, gradient: Tensor | None, last: bool, chunk: int = 0) -> None:
-        """`last` says that this is the step's last micro-batch."""
+    def backward(
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor] | None, is_last: bool, chunk: int = 0
+    ) -> None:
+        """`is_last` says that this is the step's last micro-batch."""
         for bucket in self.buckets:
             if bucket.chunk == chunk:
-                bucket.missing, bucket.final = len(bucket.parameters), last
-        if output.requires_grad:
-            output.backward(gradient)
+                bucket.missing = len(bucket.parameters)
+                bucket.is_final = is_last
+        if outputs:
+            torch.autograd.backward(outputs, gradients)
 
-    def _delivered(self, bucket: Bucket, _: Tensor) -> None:
+    def _note_delivery(self, bucket: Bucket, _parameter: Tensor) -> None:
         if bucket.reduction is not None:
             raise UserError(
                 "a parameter got a second gradient in one backward pass, after its bucket was sent. Pass "
@@ -37,7 +40,7 @@ class Gradients:
         if bucket.missing == 0:
             bucket.collect()
             for waiting in self.buckets[self.started :]:
-                if not waiting.final or waiting.missing > 0:
+                if not waiting.is_final or waiting.missing > 0:
                     break
                 waiting.start_reduction()
                 self.started += 1
@@ -45,7 +48,7 @@ class Gradients:
     def reduce(self) -> Tensor:
         """Finish the step's sums. Over all ranks, the results add up to the squared norm of the whole gradient."""
         for bucket in self.buckets:
-            if bucket.missing or bucket.empty:  # some parameter went unused, or this replica had no samples
+            if bucket.missing or bucket.is_stale:  # some parameter went unused, or this replica had no samples
                 bucket.collect()
         for bucket in self.buckets[self.started :]:
             bucket.start_reduction()

@@ -1,39 +1,28 @@
-"""Dynamic loss scaling, which keeps fp16 gradients from vanishing."""
-
-from dataclasses import dataclass
+"""Dynamic loss scaling, which keeps fp16 gradients from vanishing. Its state is on the device."""
 
 import torch
+from torch import Tensor
 
-from megalite.config import Config
 
-
-@dataclass
 class LossScale:
-    value: float = 1.0
-    window: int | None = None  # None: the scale stays at 1
-    good_steps: int = 0
+    def __init__(self, initial: float, window: int, device: torch.device) -> None:
+        self.window = window  # steps without overflow before the scale doubles
+        self.value = torch.full((), initial, device=device)
+        self.good_steps = torch.zeros((), device=device)
 
-    @classmethod
-    def for_dtype(cls, dtype: torch.dtype, config: Config) -> "LossScale":
-        return cls(config.initial_loss_scale, config.loss_scale_window) if dtype == torch.float16 else cls()
+    def update(self, loss_is_finite: Tensor, gradient_is_finite: Tensor) -> Tensor:
+        """After a step. The result says whether it overflowed in a way that the scale is to blame for."""
+        overflowed = loss_is_finite & ~gradient_is_finite & (self.value > 1)
+        good_steps = self.good_steps + (loss_is_finite & gradient_is_finite)
+        grows = good_steps >= self.window
+        halved = (self.value / 2).clamp(min=1)
+        self.value = torch.where(overflowed, halved, torch.where(grows, 2 * self.value, self.value))
+        self.good_steps = good_steps.masked_fill(overflowed | grows, 0)
+        return overflowed
 
-    def grow(self) -> None:
-        """After a step with a finite gradient."""
-        self.good_steps += 1
-        if self.window and self.good_steps >= self.window:
-            self.value, self.good_steps = self.value * 2, 0
+    def state(self) -> dict[str, float]:
+        return {"value": self.value.item(), "good_steps": int(self.good_steps)}
 
-    def shrink(self) -> bool:
-        """After an overflow. False if the scale cannot be to blame."""
-        if self.value <= 1:
-            return False
-        self.value, self.good_steps = max(1.0, self.value / 2), 0
-        return True
-
-    def state(self) -> dict[str, float] | None:
-        return {"value": self.value, "good_steps": self.good_steps} if self.window else None
-
-    def load_state(self, state: dict[str, float] | None) -> None:
-        """A run may change its precision when it resumes."""
-        if state and self.window:
-            self.value, self.good_steps = state["value"], int(state["good_steps"])
+    def load_state(self, state: dict[str, float]) -> None:
+        self.value.fill_(state["value"])
+        self.good_steps.fill_(state["good_steps"])

@@ -1,58 +1,122 @@
-"""The optimizer: it owns the model's weights, and updates this rank's pieces of them."""
+"""The optimizer: it owns the model's weights, and updates this rank's pieces of them without waiting for the device."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from megalite.config import Config
+from megalite.config import Settings
+from megalite.config.groups import OptimizerSettings
+from megalite.kernels.device import DTYPES
+from megalite.mpu.data import LateRead, to_device
 from megalite.mpu.grid import Axis, get_grid
-from megalite.mpu.shards import Held, model_shards
+from megalite.mpu.shards import Held, Shard, model_shards
 from megalite.optim.buckets import Bucket, group_members
 from megalite.optim.gradients import Gradients
 from megalite.optim.loss_scale import LossScale
-from megalite.optim.rules import LAMB, AdamW, ApexAdamW
+from megalite.optim.rules import Controls, choose_rule
 from megalite.optim.schedule import Schedule
 
 
+class OptimizerState(TypedDict):
+    """What a checkpoint keeps beside the tensors."""
+
+    steps: int
+    loss_scale: dict[str, float] | None
+    schedule: dict[str, Any]
+
+
+class Update(NamedTuple):
+    """What an update came to."""
+
+    grad_norm: float
+    lr: float
+    skipped: bool
+    overflowed: bool  # it was skipped only because fp16 is finding its loss scale
+    loss_scale: float | None  # after it
+
+
+class _Fixed(NamedTuple):
+    """A frozen weight, or a buffer."""
+
+    shard: Shard
+    tensor: Tensor
+    exact: Tensor  # a frozen weight keeps its fp32 self on the host, so that a checkpoint does not get it rounded
+
+
 class Optimizer:
-    """Works on fp32 master weights. Building it moves the model's chunks to the device and to `dtype`."""
+    """Works on fp32 master weights. Building it moves the model's chunks to the device and to the run's precision."""
 
-    def __init__(self, chunks: Sequence[nn.Module], config: Config, dtype: torch.dtype) -> None:
-        grid, members = get_grid(), model_shards(chunks)
-        owners = grid.copies if config.use_distributed_optimizer else Axis()
-        self.config = config
-        groups = group_members([member for member in members if member[1].requires_grad])
-        self.buckets = [Bucket(group, dtype, owners) for group in groups]
-        fixed = [member for member in members if not member[1].requires_grad]  # frozen weights, and buffers
-        # A frozen weight keeps its fp32 self on the host, so that a checkpoint does not get it rounded.
-        self.fixed = [
-            (shard, tensor, tensor.data if isinstance(tensor, nn.Parameter) and tensor.dtype != dtype else tensor)
-            for shard, tensor in fixed
-        ]
-        for tensor in [*(buffer for chunk in chunks for buffer in chunk.buffers()), *(tensor for _, tensor in fixed)]:
-            tensor.data = tensor.data.to(grid.device, dtype if tensor.is_floating_point() else None)
+    def __init__(self, chunks: Sequence[nn.Module], settings: Settings) -> None:
+        grid = get_grid()
+        speed = settings.speed
+        self.dtype = DTYPES[speed.precision or "fp32"]
+        rule = choose_rule(settings)
+        members = model_shards(chunks)
+        owners = grid.copies if settings.layout.use_distributed_optimizer else Axis()
+        groups = group_members([member for member in members if member.tensor.requires_grad], rule.name_state)
+        self.buckets = [Bucket(group, self.dtype, owners, rule.name_state) for group in groups]
+
+        self.fixed = []
+        for shard, tensor in members:
+            if not tensor.requires_grad:
+                is_rounded = isinstance(tensor, nn.Parameter) and tensor.dtype != self.dtype
+                self.fixed.append(_Fixed(shard, tensor, tensor.data if is_rounded else tensor))
+        buffers = [buffer for chunk in chunks for buffer in chunk.buffers()]
+        for tensor in buffers + [one.tensor for one in self.fixed]:
+            tensor.data = tensor.data.to(grid.device, self.dtype if tensor.is_floating_point() else None)
+
         self.gradients = Gradients(self.buckets)
-        self.pieces = [piece for bucket in self.buckets for piece in bucket.pieces]
-        rule = LAMB if config.optimizer == "lamb" else ApexAdamW if config.use_apex else AdamW
-        self.rule = rule(self.pieces, config)
-        self.steps = 0  # that changed the weights: the schedule waits for a skipped one
-        self.schedule, self.loss_scale = Schedule(config.data_parallel_size), LossScale.for_dtype(dtype, config)
+        self.rule = rule(self.buckets)
+        self.schedule = Schedule(settings.layout.data_parallel_size)
+        self.loss_scale = None
+        if self.dtype == torch.float16:
+            self.loss_scale = LossScale(speed.initial_loss_scale, speed.loss_scale_window, grid.device)
+        # Updates that changed the weights: the schedule waits for a skipped one. The device knows the count. The host
+        # knows it up to the last update that it has read.
+        self.steps_on_device = torch.zeros((), dtype=torch.int64, device=grid.device)
+        self.steps = 0
+        self.unread = 0
 
-    @property
-    def lr(self) -> float:
-        """The rate of the next step."""
-        return self.schedule.rate(self.config, self.steps + 1)
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return loss * self.loss_scale.value if self.loss_scale else loss
 
-    def step(self, grad_norm: float) -> None:
-        """`grad_norm` is that of the whole unscaled gradient."""
-        clipping = max(1.0, (grad_norm + 1e-6) / self.config.clip_grad) if self.config.clip_grad else 1.0
-        self.rule.update(self.lr, self.steps + 1, self.loss_scale.value * clipping)
-        self.steps += 1
+    def start_update(self, settings: OptimizerSettings, loss: Tensor, grad_squares: Tensor) -> LateRead:
+        """From the whole job's loss and squared gradient norm, on the device. Hand the result to `read_update`."""
+        device = loss.device
+        scale = self.loss_scale.value if self.loss_scale else torch.ones((), device=device)
+        grad_norm = grad_squares.sqrt() / scale
+        clipping = ((grad_norm + 1e-6) / settings.clip_grad).clamp(min=1) if settings.clip_grad else 1.0
+        loss_is_finite = loss.isfinite()
+        gradient_is_finite = grad_norm.isfinite()
+        applied = loss_is_finite & gradient_is_finite
+
+        # Any of the unread updates may have been skipped, so the device picks this one's rate from those possible.
+        rates = [self.schedule.rate(settings, self.steps + 1 + more) for more in range(self.unread + 1)]
+        candidates = to_device(torch.tensor(rates, dtype=torch.float64), device)
+        lr = candidates.gather(0, self.steps_on_device - self.steps)
+
+        step = self.steps_on_device + 1
+        self.rule.update(settings, Controls(lr.float(), step.float(), (scale * clipping).float(), (~applied).float()))
+        self.steps_on_device += applied
+        self.unread += 1
         for bucket in self.buckets:
             bucket.publish()
+
+        overflowed = torch.zeros_like(applied)
+        if self.loss_scale:
+            overflowed = self.loss_scale.update(loss_is_finite, gradient_is_finite)
+            scale = self.loss_scale.value
+        return LateRead(torch.stack([grad_norm, lr, applied.double(), overflowed.double(), scale.double()]))
+
+    def read_update(self, report: LateRead) -> Update:
+        """Updates are read in the order in which they were started."""
+        grad_norm, lr, applied, overflowed, scale = report.read()
+        self.steps += int(applied)
+        self.unread -= 1
+        return Update(grad_norm, lr, not applied, bool(overflowed), scale if self.loss_scale else None)
 
     def publish(self) -> None:
         """After a load into `tensors`."""
@@ -66,21 +130,28 @@ class Optimizer:
         for shard, _, exact in self.fixed:
             primary = shard.primary and get_grid().copies.rank == 0
             yield Held(shard.under("model"), exact.detach().view(shard.sizes), primary)
-        for piece, mean, square in zip(self.pieces, self.rule.means, self.rule.squares, strict=True):
-            kinds = {"model": piece.master} | ({} if weights_only else {"exp_avg": mean, "exp_avg_sq": square})
-            for kind, tensor in kinds.items():
-                yield Held(piece.shard.under(kind), tensor, piece.primary)
+        for bucket in self.buckets:
+            for piece in bucket.pieces:
+                kinds = {"model": piece.master} if weights_only else {"model": piece.master, **piece.state}
+                for kind, tensor in kinds.items():
+                    yield Held(piece.shard.under(kind), tensor, piece.primary)
 
     @property
     def state_bytes(self) -> int:
-        """This rank's memory for the master weights and the two moments."""
-        masters = [bucket.master for bucket in self.buckets]
-        return sum(tensor.nbytes for tensor in [*masters, *self.rule.means, *self.rule.squares])
+        """This rank's memory for the master weights and the rule's state."""
+        return sum(tensor.nbytes for bucket in self.buckets for tensor in (bucket.master, *bucket.state.values()))
 
-    def state(self) -> dict[str, Any]:
-        schedule = dataclasses.asdict(self.schedule)
-        return {"steps": self.steps, "loss_scale": self.loss_scale.state(), "schedule": schedule}
+    def state(self) -> OptimizerState:
+        assert not self.unread
+        return {
+            "steps": self.steps,
+            "loss_scale": self.loss_scale.state() if self.loss_scale else None,
+            "schedule": dataclasses.asdict(self.schedule),
+        }
 
-    def load_state(self, state: dict[str, Any]) -> None:
-        self.steps, self.schedule = state["steps"], Schedule(**state["schedule"])
-        self.loss_scale.load_state(state["loss_scale"])
+    def load_state(self, state: OptimizerState) -> None:
+        self.steps = state["steps"]
+        self.steps_on_device.fill_(self.steps)
+        self.schedule = Schedule(**state["schedule"])
+        if self.loss_scale and state["loss_scale"]:  # a run may change its precision when it resumes
+            self.loss_scale.load_state(state["loss_scale"])

@@ -3,9 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NotRequired, TypedDict
 
+from megalite.formats.readers import Text
 from megalite.messages import UserError
+
+
+class Description(TypedDict):
+    """All that is needed to build a tokenizer again, as JSON. Datasets and checkpoints keep this."""
+
+    type: str
+    tokens: NotRequired[list[str]]  # by id
+    special: NotRequired[dict[str, int]]  # by role
+    as_x: NotRequired[str]  # the residues that are read as X
+    size: NotRequired[int]  # NullTokenizer's
+    json: NotRequired[str]  # the `tokenizers` library's own form
+    model: NotRequired[str]  # a SentencePiece model, in base64
 
 
 class Tokenizer(ABC):
@@ -15,32 +28,37 @@ class Tokenizer(ABC):
     special token never takes a user's id. `sos` and `eos` (or `eod`) are its own, or else `cls` and `sep`.
     """
 
-    def __init__(self, description: dict[str, Any], tokens: Sequence[str], special: dict[str, int]) -> None:
-        self.description, self.kind = description, description["type"]
-        self.tokens, self.special = list(tokens), dict(special)  # by id; by role
+    def __init__(self, description: Description, tokens: Sequence[str], special: dict[str, int]) -> None:
+        self.description = description
+        self.kind = description["type"]
+        self.tokens = list(tokens)  # by id
+        self.special = dict(special)  # by role
         for role in ("sep", "pad", "mask", "cls"):
             if role not in self.special:
                 self.special[role] = len(self.tokens)
                 self.tokens.append(f"[{role.upper()}]")
-        self.pad, self.mask, self.cls, self.sep = (self.special[role] for role in ("pad", "mask", "cls", "sep"))
-        self.sos, self.unk = self.special.get("sos", self.cls), self.special.get("unk")
+        self.pad = self.special["pad"]
+        self.mask = self.special["mask"]
+        self.cls = self.special["cls"]
+        self.sep = self.special["sep"]
+        self.unk = self.special.get("unk")
+        self.sos = self.special.get("sos", self.cls)
         self.eos = self.eod = self.special.get("eos", self.sep)
 
     @abstractmethod
-    def tokenize(self, text: Any) -> list[int]:
+    def tokenize(self, text: Text) -> list[int]:
         """A special token's name in the text is text like any other."""
 
     @abstractmethod
     def detokenize(self, ids: Iterable[int]) -> str: ...
 
-    def tokenize_many(self, texts: Sequence[Any]) -> Sequence[Sequence[int]]:
+    def tokenize_many(self, texts: Sequence[Text]) -> Sequence[Sequence[int]]:
         return list(map(self.tokenize, texts))
 
     def continues_word(self, token: str) -> bool:
         return False
 
-    def describe(self) -> dict[str, Any]:
-        """All that is needed to build it again, as JSON. Datasets and checkpoints keep this."""
+    def describe(self) -> Description:
         return self.description
 
     def check_same(self, other: "Tokenizer", ours: str, theirs: str) -> None:

@@ -11,18 +11,21 @@ from megalite.tokenizer.protein import ProteinTokenizer
 
 
 def tokenizer_files(tokenizer: Tokenizer, max_length: int, segments: bool) -> dict[str, bytes]:
-    library, files = require("tokenizers", "text"), {OUR_FILE: json.dumps(tokenizer.describe()).encode()}
+    library = require("tokenizers", "text")
+    files = {OUR_FILE: json.dumps(tokenizer.describe()).encode()}
     if isinstance(tokenizer, FastTokenizer):
         inner = library.Tokenizer.from_str(tokenizer.inner.to_str())
     elif isinstance(tokenizer, SentencePieceTokenizer):
-        if (inner := _from_pieces(tokenizer, library)) is None:
+        inner = _from_pieces(tokenizer, library)
+        if inner is None:
             notice("only a unigram SentencePiece model becomes a tokenizer.json: this one is written as spiece.model.")
             return files | {"spiece.model": tokenizer.model}
     else:
         inner = _from_list(tokenizer, library)
     roles = [role for role in ("pad", "unk", "mask", "cls", "sep") if role in tokenizer.special]
     inner.add_special_tokens([tokenizer.tokens[index] for index in sorted(set(tokenizer.special.values()))])
-    cls, sep = (tokenizer.tokens[index] for index in (tokenizer.cls, tokenizer.sep))
+    cls = tokenizer.tokens[tokenizer.cls]
+    sep = tokenizer.tokens[tokenizer.sep]
     inner.post_processor = library.processors.TemplateProcessing(
         f"{cls} $A {sep}", f"{cls} $A {sep} $B:1 {sep}:1", [(cls, tokenizer.cls), (sep, tokenizer.sep)]
     )
@@ -36,10 +39,10 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int, segments: bool) -> di
 
 def _from_list(tokenizer: Tokenizer, library: Any) -> Any:
     unknown = tokenizer.tokens[tokenizer.special.get("unk", tokenizer.pad)]
-    inner, cut = library.Tokenizer(library.models.WordLevel(tokenizer.vocab, unknown)), library.pre_tokenizers
-    inner.pre_tokenizer = cut.WhitespaceSplit()
+    inner = library.Tokenizer(library.models.WordLevel(tokenizer.vocab, unknown))
+    inner.pre_tokenizer = library.pre_tokenizers.WhitespaceSplit()
     if tokenizer.kind == "Character" or isinstance(tokenizer, ProteinTokenizer):
-        inner.pre_tokenizer = cut.Split(library.Regex(r"[\s\S]"), "isolated")
+        inner.pre_tokenizer = library.pre_tokenizers.Split(library.Regex(r"[\s\S]"), "isolated")
         inner.decoder = library.decoders.Fuse()
     if isinstance(tokenizer, ProteinTokenizer):
         changes = {r"\s": "", f"[{tokenizer.description.get('as_x', 'J')}]": "X"}
@@ -54,11 +57,13 @@ def _from_pieces(tokenizer: SentencePieceTokenizer, library: Any) -> Any:
         return None
     scores = [(piece.piece, piece.score) for piece in model.pieces]
     inner = library.Tokenizer(library.models.Unigram(scores, tokenizer.unk, model.trainer_spec.byte_fallback))
-    change, rules = library.normalizers, model.normalizer_spec
+    change = library.normalizers
+    rules = model.normalizer_spec
     steps = [change.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
         steps += [change.Strip(), change.Replace(library.Regex(" {2,}"), " ")]
-    inner.normalizer, first = change.Sequence(steps), "always" if rules.add_dummy_prefix else "never"
+    inner.normalizer = change.Sequence(steps)
+    first = "always" if rules.add_dummy_prefix else "never"
     inner.pre_tokenizer = library.pre_tokenizers.Metaspace(prepend_scheme=first)
     inner.decoder = library.decoders.Metaspace(prepend_scheme=first)
     return inner

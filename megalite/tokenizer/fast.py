@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megalite.files import hub_folder, read_json, read_text
+from megalite.formats.readers import Text
 from megalite.messages import UserError, require
-from megalite.tokenizer.base import Tokenizer
+from megalite.tokenizer.base import Description, Tokenizer
 
 _NAMES = {
     "pad": ("[PAD]", "<pad>"),
@@ -24,20 +25,21 @@ OUR_FILE = "megalite_tokenizer.json"  # written by export, so that an import giv
 
 
 class FastTokenizer(Tokenizer):
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: Description) -> None:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # --workers decides
         self.inner = inner = require("tokenizers", "text").Tokenizer.from_str(description["json"])
-        inner.no_padding(), inner.no_truncation()
+        inner.no_padding()
+        inner.no_truncation()
         inner.encode_special_tokens = True
         tokens = {index: token for token, index in inner.get_vocab().items()}
         listed = [tokens.get(index, f"[unused id {index}]") for index in range(max(tokens) + 1)]
         self.word_marks = "\u0120\u2581" if "WordPiece" not in type(inner.model).__name__ else ""
         super().__init__(description, listed, description["special"])
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: Text) -> list[int]:
         return self.inner.encode(text, add_special_tokens=False).ids
 
-    def tokenize_many(self, texts: Sequence[str]) -> list[list[int]]:
+    def tokenize_many(self, texts: Sequence[Text]) -> list[list[int]]:
         return [one.ids for one in self.inner.encode_batch_fast(texts, add_special_tokens=False)]
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -55,12 +57,13 @@ def _find_special(vocab: dict[str, int], named: dict[str, Any]) -> dict[str, int
     for role, usual in _NAMES.items():
         own = named.get(f"{role}_token")
         names = [own.get("content") if isinstance(own, dict) else own, *usual]
-        if (name := next((name for name in names if name in vocab), None)) is not None:
+        name = next((name for name in names if name in vocab), None)
+        if name is not None:
             special[role] = vocab[name]
     return special
 
 
-def _describe(kind: str, inner: Any, named: dict[str, Any]) -> dict[str, Any]:
+def _describe(kind: str, inner: Any, named: dict[str, Any]) -> Description:
     return {"type": kind, "json": inner.to_str(), "special": _find_special(inner.get_vocab(), named)}
 
 
@@ -68,7 +71,7 @@ def read_vocabulary(path: Path) -> list[str]:
     return [line.strip(" \t\r") for line in read_text(path).rstrip("\r\n").split("\n")]
 
 
-def describe_vocabulary(path: Path, kind: str, named: dict[str, Any]) -> dict[str, Any]:
+def describe_vocabulary(path: Path, kind: str, named: dict[str, Any]) -> Description:
     """A `vocab.txt`: WordPiece or, where it holds only residues as ESM's and ProtBert's do, protein letters."""
     tokens = read_vocabulary(path)
     vocab = {token: index for index, token in enumerate(tokens)}
@@ -80,10 +83,12 @@ def describe_vocabulary(path: Path, kind: str, named: dict[str, Any]) -> dict[st
     if is_protein(tokens):
         as_x = "J" if "<cls>" in vocab else "JUZOB"  # ProtBert never saw the rare residues
         return {"type": "Protein", "tokens": tokens, "special": special, "as_x": as_x}
-    library, lower = require("tokenizers", "text"), named.get("do_lower_case", kind != "BertWordPieceCase")
+    library = require("tokenizers", "text")
+    lower = named.get("do_lower_case", kind != "BertWordPieceCase")
     inner = library.Tokenizer(library.models.WordPiece(vocab, unk_token=tokens[special["unk"]]))
     inner.normalizer = library.normalizers.BertNormalizer(lowercase=lower, strip_accents=named.get("strip_accents"))
-    inner.pre_tokenizer, inner.decoder = library.pre_tokenizers.BertPreTokenizer(), library.decoders.WordPiece()
+    inner.pre_tokenizer = library.pre_tokenizers.BertPreTokenizer()
+    inner.decoder = library.decoders.WordPiece()
     return _describe(kind, inner, named)
 
 
@@ -91,8 +96,9 @@ def is_protein(tokens: Sequence[str]) -> bool:
     return len(tokens) <= 40 and set("ACDEFGHIKLMNPQRSTVWXY") <= set(tokens)
 
 
-def describe_bpe(vocab: Path, merges: Path, kind: str = "GPT2BPETokenizer") -> dict[str, Any]:
-    library, ids = require("tokenizers", "text"), read_json(vocab)
+def describe_bpe(vocab: Path, merges: Path, kind: str = "GPT2BPETokenizer") -> Description:
+    library = require("tokenizers", "text")
+    ids = read_json(vocab)
     pairs = [tuple(line.split()) for line in read_vocabulary(merges) if not line.startswith("#version")]
     try:
         inner = library.Tokenizer(library.models.BPE(ids, pairs))
@@ -105,11 +111,13 @@ def describe_bpe(vocab: Path, merges: Path, kind: str = "GPT2BPETokenizer") -> d
     return _describe(kind, inner, {})
 
 
-def describe_pretrained(source: str) -> dict[str, Any]:
+def describe_pretrained(source: str) -> Description:
     """The tokenizer of a Hugging Face name or folder, or a `tokenizer.json`."""
-    path, kind = Path(source), "HuggingFaceTokenizer"
+    path = Path(source)
+    kind = "HuggingFaceTokenizer"
     folder = path.parent if path.is_file() else hub_folder(source, [*FILES, OUR_FILE])
-    whole, vocab = path if path.is_file() else folder / "tokenizer.json", folder / "vocab.txt"
+    whole = path if path.is_file() else folder / "tokenizer.json"
+    vocab = folder / "vocab.txt"
     if (folder / OUR_FILE).exists():
         return read_json(folder / OUR_FILE)
     named: dict[str, Any] = {}
@@ -118,7 +126,8 @@ def describe_pretrained(source: str) -> dict[str, Any]:
     if vocab.exists() and (not whole.exists() or is_protein(read_vocabulary(vocab))):
         return describe_vocabulary(vocab, kind, named)
     if whole.exists():
-        text, library = json.dumps(read_json(whole)), require("tokenizers", "text")
+        text = json.dumps(read_json(whole))
+        library = require("tokenizers", "text")
         try:
             return _describe(kind, library.Tokenizer.from_str(text), named)
         except Exception as error:

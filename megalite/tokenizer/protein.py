@@ -1,28 +1,25 @@
-"""Protein letters. Our own ids are Protein-MSA's, and csrc/helpers.h has the same table."""
+"""Protein letters."""
 
 from functools import cached_property
-from typing import Any
 
-from megalite.tokenizer.lists import SPECIAL_TOKENS, ListTokenizer
-
-TOKENS = [*SPECIAL_TOKENS, *"ABCDEFGHIKLMNOPQRSTUVWXYZ-|"]
-PAD, MASK, CLS, SEP, UNK = range(5)
-GAP, END_OF_QUERY = TOKENS.index("-"), TOKENS.index("|")
-AMINO_ACIDS = [TOKENS.index(letter) for letter in "ACDEFGHIKLMNPQRSTVWY"]
+from megalite.formats.proteins import AMINO_ACID_LETTERS, TOKENS
+from megalite.formats.readers import Text
+from megalite.tokenizer.base import Description
+from megalite.tokenizer.lists import ListTokenizer
 
 
 class ProteinTokenizer(ListTokenizer):
     """Case, spaces and a final `*` make no difference. An imported model brings its own `tokens`."""
 
-    def __init__(self, description: dict[str, Any] | None = None) -> None:
+    def __init__(self, description: Description | None = None) -> None:
         super().__init__(description or {"type": "MSA", "tokens": TOKENS})
         self.ids |= dict.fromkeys(self.description.get("as_x", "J"), self.ids["X"])
         if "-" in self.ids:
             self.ids.setdefault(".", self.ids["-"])
 
-    def tokenize(self, text: Any) -> list[int]:
-        return super().tokenize("".join(text.split()).upper().removesuffix("*"))
+    def tokenize(self, text: Text) -> list[int]:
+        return super().tokenize("".join(str(text).split()).upper().removesuffix("*"))
 
     @cached_property
     def ordinary(self) -> list[int]:
-        return sorted(self.ids[TOKENS[index]] for index in AMINO_ACIDS)
+        return sorted(self.ids[letter] for letter in AMINO_ACID_LETTERS)

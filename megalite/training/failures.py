@@ -16,7 +16,7 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -33,7 +33,8 @@ _FIRST_NODE = "lost contact with the job's first node."
 _LOST_PEER = re.compile(r"gloo|Connection (closed|reset)|Timed out|Broken pipe|NCCL")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(sysconfig.get_path("stdlib"), "threading.py")))
 _uses = itertools.count()
-SILENT_POLLS = 120  # of half a second. A node that loses power or its network closes no connection.
+_POLL_SECONDS = 0.5
+SILENT_POLLS = 120  # A node that loses power or its network closes no connection.
 
 
 def explain(error: BaseException) -> str | None:
@@ -43,6 +44,11 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return _OUT_OF_MEMORY
     return "interrupted." if isinstance(error, KeyboardInterrupt) else None
+
+
+def clone_store(store: dist.Store) -> dist.Store:
+    """Another connection to the job's store."""
+    return store.clone() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else store  # type: ignore[attr-defined]
 
 
 def _give_up(cause: str) -> NoReturn:
@@ -56,11 +62,12 @@ def follow_launcher() -> None:
     """Under torchrun, end this process when torchrun ends: before training, during it or after it."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
-    launcher, cause = os.getppid(), "torchrun was killed, so its workers stop too."
+    launcher = os.getppid()
+    cause = "torchrun was killed, so its workers stop too."
 
     def follow() -> None:
         while os.getppid() == launcher:
-            time.sleep(0.5)
+            time.sleep(_POLL_SECONDS)
         _give_up(cause)
 
     threading.Thread(target=follow, name="megalite-launcher", daemon=True).start()
@@ -75,20 +82,28 @@ def follow_launcher() -> None:
 
 
 class Watch:
-    """Guards a job. Ranks talk through the store, which works when the process groups no longer do."""
+    """Guards a job of several ranks. They talk through the store, which works when the process groups no longer do."""
 
-    def __init__(self, store: Any, before_exit: Callable[[], None]) -> None:
-        self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    def __init__(self, store: dist.Store, before_exit: Callable[[], None]) -> None:
+        self.rank = int(os.environ.get("RANK", 0))
+        self.ranks = int(os.environ.get("WORLD_SIZE", 1))
         # A connection of its own: the main thread may be blocked on the other.
-        self.store = dist.PrefixStore(f"watch/{next(_uses)}", store.clone() if self.ranks > 1 else store)
-        self.store.set_timeout(timedelta(seconds=SILENT_POLLS / 2))
+        self.store = dist.PrefixStore(f"watch/{next(_uses)}", clone_store(store))
+        self.store.set_timeout(timedelta(seconds=SILENT_POLLS * _POLL_SECONDS))
         self.before_exit = before_exit
-        self.timeout: float | None = None  # seconds; set once training starts, as indexing data may take hours
-        self.last_beat, self.main = time.monotonic(), threading.get_ident()
-        self.done, self.failing = threading.Event(), threading.Lock()
+        self.timeout: float | None = None  # seconds
+        self.last_progress = time.monotonic()
+        self.main_thread = threading.get_ident()
+        self.done = threading.Event()
+        self.failing = threading.Lock()
 
-    def beat(self) -> None:
-        self.last_beat = time.monotonic()
+    def start_timing(self, seconds: float) -> None:
+        """Not before training starts, since indexing data may take hours."""
+        self.note_progress()
+        self.timeout = seconds
+
+    def note_progress(self) -> None:
+        self.last_progress = time.monotonic()
 
     def __enter__(self) -> "Watch":
         if self.ranks > 1:
@@ -98,52 +113,54 @@ class Watch:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is None:
             try:
-                get_grid().world.gather_objects(None)  # a rank that is done waits to hear that all are
-            except RuntimeError as late:
-                error, trace = late, late.__traceback__
-        if error is None or isinstance(error, SystemExit):
+                get_grid().world.barrier()  # a rank that is done waits to hear that all are
+            except RuntimeError as late_error:
+                error = late_error
+        if error is None or isinstance(error, SystemExit) or self.ranks == 1:
             self.done.set()
-        elif self.ranks > 1:
-            with suppress(ValueError):  # off the main thread
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it as soon as any rank has died
-            self._fail(lambda: self._describe(error), traceback.extract_tb(trace))
-        else:
-            self.done.set()
-            if message := explain(error):
-                print_error(message)
-                raise SystemExit(1) from None
+            return
+        with suppress(ValueError):  # off the main thread
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends it as soon as any rank has died
+        self._fail(lambda: self._describe(error), traceback.extract_tb(error.__traceback__))
 
     def _describe(self, error: BaseException) -> str:
-        if message := explain(error):
+        message = explain(error)
+        if message:
             return message
         if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
             return f"rank {self.rank} lost contact with another ({str(error).splitlines()[0]})\n{self._whereabouts()}"
         return f"rank {self.rank} raised:\n{''.join(traceback.format_exception(error))}"
 
     def _watch(self) -> None:
-        neighbour, pulse, silent = (self.rank + 1) % self.ranks, 0, 0
+        """Each rank counts up a pulse in the store, and watches that of its neighbour."""
+        neighbour = (self.rank + 1) % self.ranks
+        last_pulse = 0
+        silent_polls = 0
         asker = futures.ThreadPoolExecutor(1)  # a call to a store that has fallen silent never returns
 
         def ask() -> tuple[int, bool]:
             self.store.add(f"pulse/{self.rank}", 1)
             return self.store.add(f"pulse/{neighbour}", 0), self.store.check(["failures"])
 
-        while not self.done.wait(0.5):
-            if self.timeout and time.monotonic() - self.last_beat > self.timeout:
-                cause = f"timed out: no progress in {self.timeout / 60:g} minutes (--distributed-timeout-minutes)."
-                self._fail_with_places(cause)
+        while not self.done.wait(_POLL_SECONDS):
+            if self.timeout and time.monotonic() - self.last_progress > self.timeout:
+                minutes = self.timeout / 60
+                self._fail_with_places(
+                    f"timed out: no progress in {minutes:g} minutes (--distributed-timeout-minutes)."
+                )
             answer = asker.submit(ask)
-            if not any(futures.wait([answer], 0.5).done for _ in range(SILENT_POLLS)):
+            if not any(futures.wait([answer], _POLL_SECONDS).done for _ in range(SILENT_POLLS)):
                 _give_up(_FIRST_NODE)
             try:
-                before, (pulse, failed) = pulse, answer.result()
-                silent = silent + 1 if self.timeout and pulse == before else 0
+                pulse, failed = answer.result()
+                silent_polls = silent_polls + 1 if self.timeout and pulse == last_pulse else 0
+                last_pulse = pulse
             except RuntimeError:
                 failed = not self.done.wait(1.0)  # the store's host may just have finished first
             if failed:
                 self._fail(lambda: _FIRST_NODE)
-            if silent > SILENT_POLLS:
-                self._fail_with_places(f"rank {neighbour} gave no sign of life for {SILENT_POLLS // 2} s.")
+            if silent_polls > SILENT_POLLS:
+                self._fail_with_places(f"rank {neighbour} gave no sign of life for {SILENT_POLLS * _POLL_SECONDS:g} s.")
 
     def _fail_with_places(self, cause: str) -> NoReturn:
         self._fail(lambda: f"{cause}\n{self._whereabouts()}")
@@ -152,16 +169,16 @@ class Watch:
         """The first rank to come here speaks. The others wait for that, or the launcher might end it mid-sentence."""
         self.failing.acquire()
         threading.Timer(30, _give_up, [_FIRST_NODE]).start()  # if it was that, the store will block us
-        stack = stack or traceback.extract_stack(sys._current_frames()[self.main])
-        frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)][::-1][:4]
+        stack = stack or traceback.extract_stack(sys._current_frames()[self.main_thread])
+        frames = [frame for frame in reversed(stack) if not frame.filename.startswith(_LIBRARIES)][:4]
         place = " < ".join(f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in frames)
         try:
             self.store.set(f"place/{self.rank}", place)
-            first = self.store.add("failures", 1) == 1
+            is_first = self.store.add("failures", 1) == 1
         except RuntimeError:
-            first = os.environ.get("LOCAL_RANK", "0") == "0"
+            is_first = os.environ.get("LOCAL_RANK", "0") == "0"
         with suppress(RuntimeError, OSError):
-            if first:
+            if is_first:
                 print_error(describe())
                 self.store.set("reported", "")
             self._wait_for(["reported"], 10.0)
@@ -176,10 +193,11 @@ class Watch:
             time.sleep(0.05)
 
     def _whereabouts(self) -> str:
-        keys, places = [f"place/{rank}" for rank in range(self.ranks)], dict[str, list[str]]()
+        keys = [f"place/{rank}" for rank in range(self.ranks)]
+        ranks_at: dict[str, list[str]] = {}
         with suppress(RuntimeError):
             self._wait_for(keys, 2.0)
             for rank, key in enumerate(keys):
                 place = f"in {self.store.get(key).decode()}" if self.store.check([key]) else "no answer: dead or frozen"
-                places.setdefault(place, []).append(str(rank))
-        return "\n".join(f"  rank {', '.join(ranks)}: {place}" for place, ranks in places.items())
+                ranks_at.setdefault(place, []).append(str(rank))
+        return "\n".join(f"  rank {', '.join(ranks)}: {place}" for place, ranks in ranks_at.items())

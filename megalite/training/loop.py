@@ -1,188 +1,151 @@
-"""The training loop: when to step, log, evaluate, save and stop."""
+"""The training loop: when to step, validate, pause and stop. All else comes in through callbacks."""
 
 import math
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, nullcontext
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
-from megalite.checkpoint.folder import checkpoint_path
-from megalite.checkpoint.lock import FolderLock
-from megalite.checkpoint.saver import Saver
-from megalite.checkpoint.tensors import TensorReader
-from megalite.data.loader import Batch, batch_ranges, num_items
-from megalite.data.samples import Samples
-from megalite.files import write_file
-from megalite.messages import UserError, notice, print_rank_0
+from megalite.data.loader import Batch, Dataset, batch_ranges, count_items
+from megalite.messages import notice, print_rank_0
 from megalite.mpu.grid import get_grid
-from megalite.training.failures import Watch
-from megalite.training.hooks import Hooks
-from megalite.training.monitor import Monitor
-from megalite.training.profile import make_profiler
+from megalite.training.callbacks import Run
 from megalite.training.signals import Stop
-from megalite.training.start import Progress, recipe, saved_state
-from megalite.training.timers import get_timers
-from megalite.training.trainer import Trainer
+from megalite.training.trainer import Evaluation, PendingStep
 
 
 class Loop:
     """Every rank runs this and takes each decision alike, since each rests on sums over all of them."""
 
-    def __init__(
-        self, trainer: Trainer, datasets: Sequence[Any], progress: Progress, lock: FolderLock | None, hooks: Hooks
-    ) -> None:
-        self.config, self.trainer, self.progress, self.hooks = (config := trainer.config), trainer, progress, hooks
-        self.train_data, self.valid_data, self.test_data = datasets
-        self.stop, self.stopping = Stop(config.exit_duration_in_mins), False
-        self.check_lock = lock.check if lock else lambda: None
-        self.saver = None
-        if config.save and config.trains:
-            self.saver = Saver(Path(config.save), config.keep_checkpoints, get_grid().background, self.check_lock)
-        self.saved = config.iteration if self._is_saved(config.iteration) else None
-        self.monitor = Monitor(config, trainer, datasets, recipe(config, self.train_data))
-        hooks.start(trainer, self.monitor, self.valid_data)
+    def __init__(self, run: Run, note_iteration: Callable[[int], None]) -> None:
+        self.run = run
+        self.note_iteration = note_iteration
+        self.stop = Stop(run.settings.length.exit_duration_in_mins)
 
-    def _is_saved(self, iteration: int) -> bool:
-        run = self.config.save
-        return get_grid().world.gather_objects(bool(run and checkpoint_path(Path(run), iteration).exists()))[0]
-
-    def run(self, watch: Watch) -> bool:
-        """True if the run is complete, False if it stopped early."""
-        config = self.config
-        with self.stop.catching_signals(), closing(self.monitor), ExitStack() as stack:
-            if self.saver and config.world_size == 1:
-                stack.callback(self.saver.wait)  # whatever goes wrong, a save that is under way can still finish
-            watch.beat()
-            watch.timeout = 60 * config.distributed_timeout_minutes
-            if config.attention_save:
-                for dataset in (self.train_data, self.valid_data, self.test_data):
-                    self._evaluate("attention", dataset)
+    def run_to_the_end(self) -> None:
+        run = self.run
+        with self.stop.catching_signals(), ExitStack() as stack:
+            for callback in run.callbacks:
+                stack.callback(callback.close)
+                callback.on_start(run)
+            if run.settings.output.visit_all:
+                for split, dataset in run.datasets._asdict().items():
+                    self._evaluate(split, dataset, report=False)
             else:
-                if config.trains:
+                if run.has_steps_left:
                     self._train()
+                elif not run.settings.output.skip_train:
+                    length = run.settings.length.train_iters
+                    notice(f"the run is at iteration {run.state.iteration} of {length}: nothing is left to train.")
                 self._finish()
-        if get_timers():
-            print_rank_0(f"timers: {get_timers()}")
-        return not self.stopping
+            for callback in run.callbacks:
+                callback.on_end(run)
+        if run.stopping:
+            self._say_why_it_stopped()
 
     def _train(self) -> None:
-        config = self.config
-        if not config.save:
-            notice("no --save folder, so nothing of this run is kept.")
-        if config.iteration >= config.train_iters:
-            notice(f"the run is at iteration {config.iteration} of {config.train_iters}: nothing is left to train.")
-            return
-        self._mark_finished(False)
+        run = self.run
+        assert run.datasets.train is not None
         self._validate_if_due()  # a stop may have come in its way
-        epoch = num_items(self.train_data) if config.epochs else None
-        ranges = batch_ranges(self.progress.samples, config.global_batch_size, epoch)
-        batches = self.trainer.batches(self.train_data, ranges)
-        with make_profiler(config) if config.profile else nullcontext() as profiler:
-            while not self.stopping:
-                started = time.perf_counter()
-                with self.trainer.timed("data"):
-                    batch = next(batches)
-                self._step(batch, started)
-                self.hooks.after_step()
-                if profiler:
-                    profiler.step()
-                if config.iteration == config.train_iters:
-                    return
-                worth_keeping = self._validate_if_due() and (config.keep_checkpoints or self.hooks.keeps_best)
-                self.stopping |= bool(config.exit_interval and config.iteration % config.exit_interval == 0)
-                if self._is_due(config.save_interval) or worth_keeping:
-                    self._save()
+        ranges = batch_ranges(run.state.samples, run.settings.length.global_batch_size, run.epoch_size)
+        batches = run.trainer.batches(run.datasets.train, ranges)
+        while not run.stopping:
+            self._step_until_a_pause(run.datasets.train, batches)
+            if not run.has_steps_left:
+                run.stopping = False
+                return
+            self._validate_if_due()
+            if self._is_time_to_exit():
+                run.stopping = True
+            if not run.stopping:
+                self._pause()
 
-    def _mark_finished(self, finished: bool) -> None:
-        """For a scheduler's script, which must not requeue a run that is complete."""
-        if self.saver and get_grid().world.rank == 0:
-            mark = self.saver.run / "finished.txt"
-            write_file(mark, f"{self.config.iteration}\n") if finished else mark.unlink(missing_ok=True)
+    def _step_until_a_pause(self, dataset: Dataset, batches: Iterator[Batch]) -> None:
+        """Each step is started before the figures of the one before are read."""
+        pending = self._start_step(dataset, batches)
+        while not self._must_pause():
+            following = self._start_step(dataset, batches)
+            self._finish_step(pending)
+            pending = following
+        self._finish_step(pending)
 
-    def _is_due(self, interval: int) -> bool:
-        """At each multiple of `interval`, and under --epochs at the end of each."""
-        return any(every and self.config.iteration % every == 0 for every in (interval, self.monitor.epoch_length))
+    def _start_step(self, dataset: Dataset, batches: Iterator[Batch]) -> PendingStep:
+        state = self.run.state
+        pending = self.run.trainer.start_step(state.iteration + 1, dataset, batches, stop=bool(self.stop.reason))
+        state.iteration += 1
+        state.samples = pending.batch.samples.stop
+        self.note_iteration(state.iteration)
+        return pending
 
-    def _step(self, batch: Batch, started: float) -> None:
-        config, progress = self.config, self.progress
-        step = self.trainer.step(self.train_data, batch, stop=bool(self.stop.reason))
-        config.iteration, progress.samples = config.iteration + 1, batch.samples.stop
-        self.stopping = bool(step.totals["stop"])
-        progress.faults = progress.faults + 1 if step.fault else progress.faults * step.skipped
-        if self.saver:
-            self.saver.check()
-        due = config.iteration % config.log_interval == 0 or config.iteration == config.train_iters
-        if due:
-            self.check_lock()
-        self.monitor.step(step, progress, time.perf_counter() - started, due)
-        if progress.faults >= config.max_skipped_steps:
-            if self.saver:
-                self.saver.wait()
-            get_grid().world.gather_objects(None)  # no rank ends the job while another is still saving
-            kept = f" The checkpoint of iteration {self.saved} is intact." if self.saved is not None else ""
-            raise UserError(
-                f"{progress.faults} steps in a row were not finite, the last at iteration {config.iteration}: "
-                f"{step.fault}.{kept} Check those samples, or lower --lr."
-            )
+    def _finish_step(self, pending: PendingStep) -> None:
+        run = self.run
+        step = run.trainer.finish_step(pending)
+        if step.totals["stop"]:
+            run.stopping = True
+        if step.fault:
+            run.state.bad_steps += 1
+        elif not step.update.skipped:
+            run.state.bad_steps = 0
+        for callback in run.callbacks:
+            callback.on_step(run, step)
 
-    def _validate_if_due(self) -> bool:
-        """True if that gave the best result so far."""
-        config = self.config
-        if config.iteration in (0, self.progress.validated) or not self._is_due(config.eval_interval):
-            return False
-        if (scores := self._validate()) is not None:
-            self.monitor.scores("valid", scores)
-            if math.isfinite(loss := self._loss(scores)):
-                self.trainer.optimizer.schedule.observe(config, loss)
-        return self.progress.best == config.iteration
+    def _must_pause(self) -> bool:
+        run = self.run
+        if run.stopping or not run.has_steps_left or self._is_time_to_exit() or self._is_validation_due():
+            return True
+        return any(callback.pauses_at(run, run.state.iteration) for callback in run.callbacks)
 
-    def _loss(self, scores: dict[str, float]) -> float:
-        packed = isinstance(self.valid_data, Samples) and self.valid_data.packed
-        names = self.valid_data.losses if packed else [name for name in scores if "loss" in name]
-        return sum(scores[name] for name in names) if names else math.nan
+    def _pause(self) -> None:
+        for callback in self.run.callbacks:
+            callback.on_pause(self.run)
 
-    def _validate(self) -> dict[str, float] | None:
-        if (scores := self._evaluate("valid", self.valid_data)) is None:
+    def _is_time_to_exit(self) -> bool:
+        interval = self.run.settings.length.exit_interval
+        return bool(interval and self.run.state.iteration % interval == 0)
+
+    def _is_validation_due(self) -> bool:
+        run = self.run
+        return run.state.iteration not in (0, run.state.validated) and run.is_due(run.settings.output.eval_interval)
+
+    def _validate_if_due(self) -> None:
+        run = self.run
+        evaluation = self._validate() if self._is_validation_due() else None
+        if evaluation:
+            run.log(run.state.iteration, "valid", evaluation.metrics)
+            if math.isfinite(evaluation.loss):
+                run.trainer.optimizer.schedule.observe(run.settings.optimizer, evaluation.loss)
+
+    def _validate(self) -> Evaluation | None:
+        evaluation = self._evaluate("valid", self.run.datasets.valid)
+        if evaluation:
+            self.run.state.note_validation(evaluation.criterion if math.isfinite(evaluation.criterion) else None)
+        return evaluation
+
+    def _evaluate(self, split: str, dataset: Dataset | None, report: bool = True) -> Evaluation | None:
+        run = self.run
+        if run.stopping or dataset is None or not count_items(dataset) or run.settings.output.eval_iters == 0:
             return None
-        progress, criterion = self.progress, self.hooks.criterion(scores, self._loss(scores))
-        progress.validated, progress.criterion = self.config.iteration, criterion if math.isfinite(criterion) else None
-        if math.isfinite(criterion) and (progress.best_criterion is None or criterion < progress.best_criterion):
-            progress.best, progress.best_criterion = self.config.iteration, criterion
-        return scores
-
-    def _evaluate(self, split: str, dataset: Any) -> dict[str, float] | None:
-        if self.stopping or not num_items(dataset) or self.config.eval_iters == 0:
-            return None
-        evaluation = self.trainer.evaluate(dataset, lambda: bool(self.stop.reason))
-        self.stopping = evaluation is None
-        return evaluation.scores | self.hooks.judge(split, dataset, evaluation) if evaluation else None
-
-    def _save(self) -> None:
-        if self.saver and self.saved != self.config.iteration:
-            state = saved_state(self.config, self.trainer, self.train_data, self.progress)
-            self.monitor.sync()
-            self.saver.save(self.trainer.optimizer.tensors(), state)
-            self.saved = self.config.iteration
+        evaluation = run.trainer.evaluate(split, dataset, stop=lambda: bool(self.stop.reason))
+        if evaluation is None:
+            run.stopping = True
+        elif report:
+            for callback in run.callbacks:
+                callback.on_evaluation(run, evaluation)
+        return evaluation
 
     def _finish(self) -> None:
-        valid, best = self._validate(), self.config.iteration
-        self._save()
-        if self.saver:
-            self.saver.wait()
-            print_rank_0(f"saved {checkpoint_path(self.saver.run, self.config.iteration)}")
-            if self.hooks.keeps_best and not self.stopping and self._is_saved(wanted := self.progress.best or best):
-                best, weights = wanted, list(self.trainer.optimizer.tensors(weights_only=True))
-                TensorReader(checkpoint_path(self.saver.run, best)).read_into(weights)
-                self.trainer.optimizer.publish()
-        if (scores := self._evaluate("test", self.test_data)) is not None:
-            self.monitor.scores("test", scores)
-        if valid is not None:
-            self.monitor.scores("valid", valid)
-        if not self.stopping:
-            self.hooks.at_end(best)
-            self._mark_finished(True)
-        else:
-            reason = next(filter(None, get_grid().world.gather_objects(self.stop.reason)), "--exit-interval")
-            hint = " The same command resumes the run." if self.saver else ""
-            print_rank_0(f"stopped at iteration {self.config.iteration} by {reason}.{hint}")
+        """The last checkpoint records the last validation, and the test set is scored with the run's result."""
+        run = self.run
+        valid = self._validate()
+        run.ending = True
+        self._pause()
+        test = self._evaluate("test", run.datasets.test)
+        if test:
+            run.log(run.weights_iteration or run.state.iteration, "test", test.metrics)
+        if valid:
+            run.log(run.state.iteration, "valid", valid.metrics)
+
+    def _say_why_it_stopped(self) -> None:
+        reasons = get_grid().world.gather_objects(self.stop.reason)
+        reason = next(filter(None, reasons), "--exit-interval" if self._is_time_to_exit() else "a callback")
+        output = self.run.settings.output
+        hint = " The same command resumes the run." if output.save and not output.skip_train else ""
+        print_rank_0(f"stopped at iteration {self.run.state.iteration} by {reason}.{hint}")

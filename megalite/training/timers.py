@@ -11,7 +11,8 @@ from megalite.messages import UserError
 
 class Timer:
     def __init__(self, name: str) -> None:
-        self.name, self.seconds = name, 0.0
+        self.name = name
+        self.seconds = 0.0
         self.started: float | None = None
 
     def start(self) -> None:
@@ -20,10 +21,13 @@ class Timer:
     def stop(self) -> None:
         if self.started is None:
             raise UserError(f"the timer {self.name!r} was stopped, but not started. Call .start() first.")
-        self.seconds, self.started = self.seconds + time.perf_counter() - self.started, None
+        self.seconds += time.perf_counter() - self.started
+        self.started = None
 
     def elapsed(self, reset: bool = True) -> float:
-        seconds, self.seconds = self.seconds, 0.0 if reset else self.seconds
+        seconds = self.seconds
+        if reset:
+            self.seconds = 0.0
         return seconds
 
 

@@ -1,199 +1,281 @@
-"""One training step, and one pass of evaluation."""
+"""One training step, and one pass of evaluation.
+
+`start_step` puts a whole step on the device's queue, with its clipping, skipping and update, and reads nothing back.
+`finish_step` reads its figures. The loop starts the next step before it finishes this one, so the device never idles.
+"""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from megalite.config import Config
-from megalite.data.loader import Batch, Loader, MicroBatch, num_items, seed_generators
+from megalite.config import Settings
+from megalite.data.loader import Batch, Dataset, Loader, MicroBatch, count_items, seed_generators
 from megalite.data.samples import Packed, Samples
+from megalite.kernels.apex import import_apex
 from megalite.keys import derive_key
-from megalite.messages import UserError, notice
-from megalite.model.collector import Collector
-from megalite.model.msa_model import MSAStage
-from megalite.model.stage import Stage
-from megalite.model.token_stage import TokenStage
+from megalite.messages import UserError
+from megalite.mpu.data import LateRead
 from megalite.mpu.grid import get_grid, in_chunk, stage_place
 from megalite.mpu.random import running
-from megalite.optim.optimizer import Optimizer
-from megalite.pipeline.link import Link
-from megalite.pipeline.schedules import Pass, forward_only, one_forward_one_backward, run_schedule
-from megalite.training.scores import JobSum, Scores, Value, means
+from megalite.nn.blocks import Norm
+from megalite.nn.stage import Stage
+from megalite.nn.token_stage import TokenStage
+from megalite.optim.optimizer import Optimizer, Update
+from megalite.pipeline.link import Activations, Link
+from megalite.pipeline.runner import run_schedule
+from megalite.pipeline.schedules import Pass, make_schedule
+from megalite.training.job_sum import JobSum, PendingSum, Value
+from megalite.training.scores import Scores, means
 from megalite.training.timers import get_timers
 
-ForwardStep = Callable[[Any, Any, Tensor | None], Any]
+ForwardStep = Callable[[Any, Any, Any], object]  # the script's: see docs/api.md
+ForwardWrapper = Callable[[Dataset, MicroBatch], AbstractContextManager[None]]
+
+_MOST_BLAMED = 16
+
+
+@dataclass
+class PendingStep:
+    iteration: int
+    dataset: Dataset
+    batch: Batch
+    scores: Scores
+    sums: PendingSum
+    report: LateRead
+    seconds: float  # that the host spent on it
 
 
 @dataclass
 class Step:
-    """What a step came to. It is the same on every rank."""
+    """What a step came to. It is the same on every rank, but for `seconds`."""
 
-    totals: dict[str, float]  # the scores, and `tokens`, `flops` and `stop`
-    grad_norm: float
-    lr: float
-    skipped: bool
+    iteration: int
+    samples: range
+    totals: dict[str, float]  # the scores' sums and counts, and `tokens`, `flops` and `stop`
+    update: Update
     fault: str | None  # why it was skipped, unless that was fp16 finding its loss scale
+    seconds: float
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return means(self.totals) | {"grad norm": self.update.grad_norm, "learning rate": self.update.lr}
 
 
 @dataclass
 class Evaluation:
-    scores: dict[str, float]
-    outputs: dict[int, list[float]]  # by sample, where forward_step gives any
+    split: str
+    dataset: Dataset
+    metrics: dict[str, float]
+    outputs: dict[int, np.ndarray]  # by sample, where forward_step gives any
+    loss: float  # the total of the losses that training minimises
+    criterion: float  # what makes a checkpoint the best, where lower is better. A callback may change it.
+
+
+def build_chunks(model_provider: Callable[[], nn.Module], settings: Settings) -> nn.ModuleList:
+    """This rank's parts of the model: one, unless the pipeline is interleaved."""
+    chunks = nn.ModuleList()
+    count = settings.count_chunks()
+    for chunk in range(count):
+        with in_chunk(chunk, count):
+            stage, _ = stage_place()
+            seed_generators(derive_key(settings.length.seed, "model", stage))
+            chunks.append(model_provider())
+    return chunks
 
 
 class Trainer:
-    def __init__(
-        self,
-        config: Config,
-        model_provider: Callable[[], nn.Module],
-        forward_step: ForwardStep,
-        dtype: torch.dtype,
-        beat: Callable[[], None] = lambda: None,
-    ) -> None:
-        self.config, self.forward_step, self.dtype, self.beat = config, forward_step, dtype, beat
-        self.chunks, count = nn.ModuleList(), config.count_chunks()
-        for chunk in range(count):
-            with in_chunk(chunk, count):
-                seed_generators(derive_key(config.seed, "model", stage_place()[0]))
-                self.chunks.append(model_provider())
-        self.optimizer = Optimizer(list(self.chunks), config, dtype)
-        self.link, self.sum = Link(get_grid(), count), JobSum()
-        self.stages: list[Any] = [module for module in self.chunks.modules() if isinstance(module, Stage)]
-        _note_idle_flags(config, self.stage)
-        for chunk_model in self.chunks if not self.stages and dtype != torch.float32 else []:  # as Megatron does
-            chunk_model.register_forward_pre_hook(
-                lambda _, *inputs: tree_map_only(Tensor, self._cast, inputs), with_kwargs=True
-            )
+    def __init__(self, settings: Settings, chunks: nn.ModuleList, forward_step: ForwardStep) -> None:
+        self.settings = settings
+        self.chunks = chunks
+        self.forward_step = forward_step
+        self.forward_wrappers: list[ForwardWrapper] = []
+        self.note_progress: Callable[[], None] = lambda: None  # for a watchdog
+        self.optimizer = Optimizer(list(chunks), settings)
+        self.link = Link(get_grid(), len(chunks))
+        self.job_sum = JobSum(["loss", "grad squares"])
+        self.stages = [module for module in chunks.modules() if isinstance(module, Stage)]
+        if settings.speed.use_apex:
+            _use_apex_norms(chunks)
+        if not self.stages and self.optimizer.dtype != torch.float32:
+            _cast_inputs(chunks, self.optimizer.dtype)
 
     @property
     def stage(self) -> Stage | None:
         return self.stages[0] if self.stages else None
 
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-
     def timed(self, name: str) -> AbstractContextManager[None]:
-        profiling = self.config.profile and self.chunks.training
+        profiling = self.settings.speed.profile and self.chunks.training
         return get_timers().part(name, get_grid().device) if profiling else nullcontext()
 
-    def batches(self, dataset: Any, ranges: Iterable[range]) -> Iterator[Batch]:
+    def batches(self, dataset: Dataset, ranges: Iterable[range]) -> Iterator[Batch]:
         grid = get_grid()
-        loader = Loader(dataset, self.config, grid.device, grid.data.rank, grid.data.size, grid.tensor.rank == 0)
+        loader = Loader(
+            dataset,
+            micro_batch_size=self.settings.length.micro_batch_size,
+            seed=self.settings.length.seed,
+            workers=self.settings.speed.num_workers or 0,
+            device=grid.device,
+            replica=grid.data.rank,
+            replicas=grid.data.size,
+            draws=grid.tensor.rank == 0,
+        )
         return loader.batches(ranges)
 
-    def step(self, dataset: Any, batch: Batch, stop: bool = False) -> Step:
-        """Train on one global batch. `stop` is this rank's wish to end the run; the result tells every rank."""
-        optimizer, loss_scale = self.optimizer, self.optimizer.loss_scale
+    def start_step(self, iteration: int, dataset: Dataset, batches: Iterator[Batch], stop: bool = False) -> PendingStep:
+        """Train on the next global batch. `stop` is this rank's wish to end the run; the result tells every rank."""
+        started = time.perf_counter()
         if not self.chunks.training:
             self.chunks.train()
+        with self.timed("data"):
+            batch = next(batches)
         mine, scores = self._run(dataset, batch, train=True)
         with self.timed("communication"):
-            totals = self.sum(mine | {"grad squares": optimizer.gradients.reduce(), "stop": stop})
-        grad_norm, lr = math.sqrt(totals.pop("grad squares")) / loss_scale.value, optimizer.lr
-        loss_is_finite = math.isfinite(totals.pop("loss"))
-        if loss_is_finite and math.isfinite(grad_norm):
-            with self.timed("optimizer"):
-                optimizer.step(grad_norm)
-            loss_scale.grow()
-            return Step(totals, grad_norm, lr, skipped=False, fault=None)
-        routine = loss_is_finite and loss_scale.shrink()
-        return Step(totals, grad_norm, lr, skipped=True, fault=None if routine else _blame(dataset, batch, scores))
+            sums = self.job_sum.start(mine | {"grad squares": self.optimizer.gradients.reduce(), "stop": stop})
+        with self.timed("optimizer"):
+            loss = sums.on_device("loss")
+            report = self.optimizer.start_update(self.settings.optimizer, loss, sums.on_device("grad squares"))
+        return PendingStep(iteration, dataset, batch, scores, sums, report, time.perf_counter() - started)
+
+    def finish_step(self, pending: PendingStep) -> Step:
+        started = time.perf_counter()
+        totals = self.job_sum.read(pending.sums)
+        update = self.optimizer.read_update(pending.report)
+        fault = _blame(pending) if update.skipped and not update.overflowed else None
+        seconds = pending.seconds + time.perf_counter() - started
+        return Step(pending.iteration, pending.batch.samples, totals, update, fault, seconds)
 
     @torch.no_grad()
-    def evaluate(self, dataset: Any, stop: Callable[[], bool] = lambda: False) -> Evaluation | None:
+    def evaluate(self, split: str, dataset: Dataset, stop: Callable[[], bool] = lambda: False) -> Evaluation | None:
         """The mean scores of the same samples each time; None if a rank's `stop` cut the pass short."""
-        size, iters = self.config.global_batch_size, self.config.eval_iters
-        samples = range(num_items(dataset) if iters is None else iters * size)
+        size = self.settings.length.global_batch_size
+        iterations = self.settings.output.eval_iters
+        samples = range(count_items(dataset) if iterations is None else iterations * size)
         self.chunks.eval()
-        totals, outputs = Counter[str](), dict[int, list[float]]()
+        totals = Counter[str]()
+        outputs: dict[int, np.ndarray] = {}
         for batch in self.batches(dataset, (samples[start : start + size] for start in samples[::size])):
             mine, scores = self._run(dataset, batch, train=False)
-            totals.update(self.sum(mine | {"stop": stop()}))
-            for indices, rows in scores.outputs if mine else []:
-                outputs.update(zip(indices, rows.tolist(), strict=True))
+            totals.update(self.job_sum(mine | {"stop": stop()}))
             if totals["stop"]:
                 return None
-        parts = get_grid().world.gather_objects(outputs)
-        return Evaluation(means(totals), {index: row for part in parts for index, row in part.items()})
+            if mine:
+                for indices, rows in scores.outputs:
+                    outputs.update(zip(indices, rows.float().cpu().numpy(), strict=True))
+
+        for theirs in get_grid().world.gather_objects(outputs):
+            outputs |= theirs
+        metrics = means(totals)
+        names = _loss_names(dataset) or [name for name in metrics if "loss" in name]
+        loss = sum(metrics.get(name, math.nan) for name in names) if names else math.nan
+        return Evaluation(split, dataset, metrics, outputs, loss, criterion=loss)
 
     @torch.no_grad()
     def encode(self, batch: Packed) -> Tensor | None:
         """One micro-batch through one of our own models, outside the run: its final states, on the last stage."""
-        self.beat()
+        self.note_progress()
         self.chunks.eval()
         results: list[Tensor] = []
 
-        def forward(one: Pass, given: Tensor | None) -> Tensor:
-            results.append(self.stages[one.chunk].encode(batch, given))
-            return results[-1]
+        def forward(one: Pass, inputs: Activations) -> Activations:
+            stage = self.stages[one.chunk]
+            assert isinstance(stage, TokenStage)
+            results.append(stage.encode(batch, inputs[0] if inputs else None))
+            return (results[-1],)
 
-        run_schedule(forward_only(1, self.link.stages, len(self.chunks)), self.link, forward, lambda *_: None)
+        link = self.link
+        run_schedule(make_schedule(1, link.stage, link.stages, link.chunks, train=False), link, forward)
         return results[-1] if self.stages[-1].last else None
 
-    def _run(self, dataset: Any, batch: Batch, train: bool) -> tuple[dict[str, Value], Scores]:
+    def _run(self, dataset: Dataset, batch: Batch, train: bool) -> tuple[dict[str, Value], Scores]:
         """Take this replica's micro-batches through the pipeline. Each figure is reported by one rank of it."""
-        grid, link, micro_batches = get_grid(), self.link, batch.micro_batches
-        count, last = len(micro_batches), link.is_last(link.chunks - 1)
-        scores = Scores(batch, dataset.losses if last and isinstance(dataset, Samples) and dataset.packed else ())
+        grid = get_grid()
+        link = self.link
+        micro_batches = batch.micro_batches
+        takes_loss = link.is_last(link.chunks - 1)
+        scores = Scores(batch, _loss_names(dataset) if takes_loss else ())
 
-        def forward(one: Pass, given: Tensor | None) -> Tensor:
+        def forward(one: Pass, inputs: Activations) -> Activations:
+            micro = micro_batches[one.micro_batch]
             with self.timed("forward"):
-                result = self._call(dataset, micro_batches[one.micro_batch], one.chunk, given)
-            if link.is_last(one.chunk):
-                loss = scores.add(micro_batches[one.micro_batch], result)
-                return loss * (self.optimizer.loss_scale.value / grid.context.size)
-            if not isinstance(result, Tensor) and not self.config.attention_save:
-                raise UserError(f"before the last stage forward_step must return a tensor, not {type(result)}.")
-            return result if isinstance(result, Tensor) else torch.empty(0)  # the script skipped this sample
+                result = self._call_forward_step(dataset, micro, one.chunk, inputs)
+            if not link.is_last(one.chunk):
+                return self._as_activations(result)
+            loss = self.optimizer.scale_loss(scores.add(micro, result))
+            return (loss / grid.context.size if grid.context.size > 1 else loss,)
 
-        def backward(one: Pass, output: Tensor, gradient: Tensor | None) -> None:
+        def backward(one: Pass, outputs: Activations, gradients: Activations | None) -> None:
+            is_last = one.micro_batch == len(micro_batches) - 1
             with self.timed("backward"):
-                self.optimizer.gradients.backward(output, gradient, one.micro_batch == count - 1, one.chunk)
+                self.optimizer.gradients.backward(outputs, gradients, is_last, one.chunk)
 
         for stage in self.stages:
             stage.flops = 0.0
-        sizes = link.stages, link.chunks
-        passes = one_forward_one_backward(count, link.stage, *sizes) if train else forward_only(count, *sizes)
-        run_schedule(passes, link, forward, backward, lambda: self.timed("communication"))
+        turns = make_schedule(len(micro_batches), link.stage, link.stages, link.chunks, train)
+        run_schedule(turns, link, forward, backward, lambda: self.timed("communication"))
         if grid.tensor.rank > 0 or grid.context.rank > 0:
             return {}, scores
-        tokens = sum(micro.num_tokens for micro in micro_batches) if last else 0
+        tokens = sum(micro.num_tokens for micro in micro_batches) if takes_loss else 0
         return {**scores.totals, "tokens": tokens, "flops": sum(stage.flops for stage in self.stages)}, scores
 
-    def _call(self, dataset: Any, micro: MicroBatch, chunk: int, given: Tensor | None) -> Any:
-        self.beat()
-        collecting = self.config.attention_save and isinstance(dataset, Samples)
-        with (
-            in_chunk(chunk, len(self.chunks)),
-            running(micro, self.config.seed),
-            Collector.collecting(dataset, micro.samples) if collecting else nullcontext(),
-        ):
-            return self.forward_step(None if micro.data is None else iter([micro.data]), self.chunks[chunk], given)
+    def _call_forward_step(self, dataset: Dataset, micro: MicroBatch, chunk: int, inputs: Activations) -> object:
+        """The script gets None on the first stage, and else the tensor or the tuple that the stage before returned."""
+        self.note_progress()
+        data_iterator = None if micro.data is None else iter([micro.data])
+        given = inputs[0] if len(inputs) == 1 else inputs or None
+        with in_chunk(chunk, len(self.chunks)), running(micro, self.settings.length.seed), ExitStack() as stack:
+            for wrapper in self.forward_wrappers:
+                stack.enter_context(wrapper(dataset, micro))
+            return self.forward_step(data_iterator, self.chunks[chunk], given)
+
+    def _as_activations(self, result: object) -> Activations:
+        outputs = result if isinstance(result, tuple) else (result,)
+        if all(isinstance(output, Tensor) for output in outputs):
+            return outputs
+        if self.settings.output.visit_all:
+            return (torch.empty(0),)  # the script skipped this sample
+        raise UserError(f"before the last stage forward_step must return a tensor or a tuple of them: {type(result)}.")
 
 
-def _note_idle_flags(config: Config, stage: Stage | None) -> None:
-    if config.recompute_activations and stage is None:
-        notice("--recompute-activations has no effect on a model that is not built on megalite.model.Stage.")
-    if config.sequence_parallel and (config.tensor_model_parallel_size == 1 or not isinstance(stage, TokenStage)):
-        notice("--sequence-parallel has no effect: it needs one of our models, and two tensor ranks or more.")
-    if config.context_parallel_size > 1 and not isinstance(stage, MSAStage):
-        notice("--context-parallel-size splits only the MSA model: here its ranks repeat each other's work.")
+def _loss_names(dataset: Dataset) -> tuple[str, ...]:
+    return dataset.losses if isinstance(dataset, Samples) and dataset.packed else ()
 
 
-def _blame(dataset: Any, batch: Batch, scores: Scores) -> str:
+def _use_apex_norms(model: nn.Module) -> None:
+    kernel = import_apex("normalization.fused_layer_norm").fused_layer_norm_affine
+    for module in model.modules():
+        if isinstance(module, Norm):
+            module.apex_kernel = kernel
+
+
+def _cast_inputs(chunks: nn.ModuleList, dtype: torch.dtype) -> None:
+    """For a module of the script's own, as Megatron does."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    for chunk in chunks:
+        chunk.register_forward_pre_hook(lambda _, *inputs: tree_map_only(Tensor, cast, inputs), with_kwargs=True)
+
+
+def _blame(step: PendingStep) -> str:
     """Name the samples of the micro-batches with a non-finite loss or, if only the gradient is, the whole batch's."""
-    mine = [sample for micro, loss in scores.losses if not loss.isfinite() for sample in micro.samples]
-    guilty = sorted({sample for part in get_grid().world.gather_objects(mine) for sample in part})
-    samples = guilty or batch.samples
-    ours = isinstance(dataset, Samples)
-    names = [f"{i} ({dataset.name(i)})" if ours else str(i % len(dataset)) for i in samples[:16]]
+    mine = [sample for micro, loss in step.scores.losses if not loss.isfinite() for sample in micro.samples]
+    guilty = sorted({sample for theirs in get_grid().world.gather_objects(mine) for sample in theirs})
+    samples = guilty or step.batch.samples
+    dataset = step.dataset
+    names = []
+    for index in samples[:_MOST_BLAMED]:
+        names.append(f"{index} ({dataset.name(index)})" if isinstance(dataset, Samples) else str(index % len(dataset)))
     more = f" and {len(samples) - len(names)} more" if len(samples) > len(names) else ""
-    what, plural = "loss" if guilty else "gradient", "s" * (len(samples) > 1)
-    return f"non-finite {what} from sample{plural} {', '.join(names)}{more}"
+    what = "loss" if guilty else "gradient"
+    noun = "samples" if len(samples) > 1 else "sample"
+    return f"non-finite {what} from {noun} {', '.join(names)}{more}"

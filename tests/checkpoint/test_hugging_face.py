@@ -2,17 +2,19 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
 from megalite import load_model
-from megalite.checkpoint.convert import config_of
+from megalite.checkpoint.convert import settings_in
 from megalite.checkpoint.folder import require_checkpoint
 from megalite.checkpoint.tensors import TensorReader
 from megalite.cli import main
-from megalite.config import parse_args
+from megalite.config import Config
+from megalite.config.command_line import parse_command_line
 from megalite.data.bert_dataset import build_datasets
 from megalite.model import BertStage
 from megalite.mpu.grid import Axis, get_grid
@@ -38,7 +40,7 @@ def bert_base(hub, tmp_path_factory):
 def stage_logits(run, inputs):
     """Each rank loads its own rectangles, and the stages run one after the other."""
     checkpoint, pipeline = require_checkpoint(run, Axis()), get_grid().pipeline
-    model = BertStage(parallel_output=False, config=config_of(checkpoint)).eval().requires_grad_(False)
+    model = BertStage(parallel_output=False, config=settings_in(checkpoint)).eval().requires_grad_(False)
     held = [
         Held(Shard(f"model.{s.name}", s.shape, s.offsets, s.sizes), tensor.data) for s, tensor in model_shards([model])
     ]
@@ -84,6 +86,30 @@ def test_esm_2_gives_transformers_outputs_after_import_and_after_export(hub, meg
         close(logits[real], theirs(**inputs).logits[real])
         ids = transformers.AutoTokenizer.from_pretrained(folder)("MKTAYIAKQR", return_tensors="pt")
         close(torch.tensor(ours.embed(["mktayiakqr*"])[0]), theirs.esm(**ids).last_hidden_state[0, 1:-1])
+    original, exported = (transformers.EsmModel.from_pretrained(one) for one in (hub(ESM), tmp_path / "back"))
+    torch.testing.assert_close(exported.contact_head.state_dict(), original.contact_head.state_dict())
+
+
+@pytest.mark.parametrize("mode", ["cls_token", "mean_tokens", "max_tokens"])
+def test_a_sentence_transformers_model_pools_as_it_does_there(protbert, mode, megalite, tmp_path):
+    folder = shutil.copytree(protbert[0], tmp_path / "model")
+    kinds = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    megalite("import", folder, "--output", tmp_path / "run")
+    megalite("export", tmp_path / "run", "--output", tmp_path / "back")
+    megalite("import", tmp_path / "back", "--output", tmp_path / "again")
+
+    tokenizer = transformers.BertTokenizer.from_pretrained(folder)
+    states = protbert[1].bert(**tokenizer("M K V L A A G I W", truncation=True, max_length=8, return_tensors="pt"))[0][
+        0
+    ]
+    pooled = {"cls_token": states[0], "mean_tokens": states.mean(0), "max_tokens": states.amax(0)}[mode]
+    for run in ("run", "again"):
+        close(torch.tensor(load_model(tmp_path / run, "cpu").embed_whole(["MKVLAAGIW"])[0]), pooled / pooled.norm())
 
 
 def batch_of(samples):
@@ -102,7 +128,7 @@ def test_twenty_steps_follow_transformers_and_the_result_exports(texts, megalite
         train("pretrain_bert.py", tmp_path / name, flags, f"--train-iters {steps}")
         megalite("export", tmp_path / name, "--output", tmp_path / f"{name}-exported")
     theirs = transformers.BertForPreTraining.from_pretrained(tmp_path / "start-exported")
-    data = build_datasets(parse_args(flags.split(), None, {"model_type": "bert"}), [80, 0, 0])[0]
+    data = build_datasets(Config.of(parse_command_line(flags.split(), None, {"model_type": "bert"})), [80, 0, 0])[0]
     peer = torch.optim.AdamW([{"params": [p], "weight_decay": 0.01 * (p.ndim > 1)} for p in theirs.parameters()], 1e-3)
     for step, loss in curve(tmp_path / "end").items():
         expected = theirs(**batch_of([data[i] for i in range(4 * step - 4, 4 * step)])).loss
@@ -161,8 +187,10 @@ def offline():
 
 @pytest.mark.parametrize("source", ["protbert", "esm"])
 def test_a_classifier_exports_with_its_labels_and_probabilities(source, protbert, hub, megalite, tmp_path):
-    dice = np.random.default_rng(0)
-    sequences = ["".join(dice.choice(list("ACDEFGHIKLU"[: 5 + number % 2 * 6]), 5 + number)) for number in range(27)]
+    generator = np.random.default_rng(0)
+    sequences = [
+        "".join(generator.choice(list("ACDEFGHIKLU"[: 5 + number % 2 * 6]), 5 + number)) for number in range(27)
+    ]
     (tmp_path / "data.fasta").write_text(
         "".join(f">p{i} {['in side', '=out'][i % 2]}\n{one}\n" for i, one in enumerate(sequences))
     )
@@ -186,7 +214,7 @@ def test_an_imported_model_goes_on_pretraining_on_any_layout(protbert, megalite,
         "--data-path",
         tmp_path / "data.fasta",
     )
-    train("pretrain_bert.py", tmp_path / "one", *flags)
+    assert "--seq-length 1024, --lr 1e-05" in train("pretrain_bert.py", tmp_path / "one", *flags)
     train("pretrain_bert.py", tmp_path / "four", *flags, tensor=2, pipeline=2)
     assert curve(tmp_path / "four") == pytest.approx(curve(tmp_path / "one"), abs=1e-4)
     start("pretrain_msa.py", "--load", tmp_path / "run").fails_with("kind bert", "this script's is msa")

@@ -1,10 +1,13 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.jobs import train
+from megalite.cli import report
+from megalite.plots import decode_png
+from tests.jobs import curve, train
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +33,15 @@ def test_report_draws_a_picture_or_a_page_in_which_names_stay_text(megalite, run
     other.mkdir()
     (other / "metrics.jsonl").write_text(json.dumps({"iteration": 1, "split": "train", "<b>loss": 2.5}))
     megalite("report", run, other, "--output", tmp_path / "curves.png")
-    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert decode_png((tmp_path / "curves.png").read_bytes()).std() > 0.05
+    (line, *_) = report._draw({"run": report._read(run)}, ["lm loss"]).axes[0].lines
+    assert dict(zip(*line.get_data(), strict=True)) == curve(run)
     megalite("report", run, other, "--output", tmp_path / "curves.html")
     page = (tmp_path / "curves.html").read_text()
-    assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page and "http" not in page[:400]
+    assert "&lt;script&gt;" in page and "<script>" not in page and "<b>" not in page
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] and "url(" not in page and "://" not in page
+    assert f"<th>valid lm loss</th><td>{curve(run, split='valid')[12]:.6g}</td><td></td>" in page
+    assert f"<th>train MFU</th><td>{curve(run, 'MFU')[12]:.1%}</td>" in page
     megalite("report", tmp_path, "--output", tmp_path / "none.png", fails=["metrics.jsonl"])
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megalite.tokenizer.protein import AMINO_ACIDS, CLS, MASK
+from megalite.formats.proteins import AMINO_ACIDS, CLS, MASK
 
 
 class Random:

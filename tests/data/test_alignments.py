@@ -12,9 +12,10 @@ import textwrap
 import numpy as np
 import pytest
 
-from megalite.config.schema import InputConfig
-from megalite.data import inputs
-from megalite.data.alignments import find_alignments, thin
+from megalite.config.groups import InputSettings
+from megalite.data.alignments import thin
+from megalite.formats import inputs
+from megalite.formats.alignments import find_alignments
 from megalite.tokenizer import ProteinTokenizer
 
 
@@ -38,17 +39,17 @@ def test_real_files_that_are_no_alignments_are_refused(real_data, megalite, name
     megalite("inspect", real_data / "protein/not_alignments" / name, fails=[name, cause])
 
 
-def random_rows(dice):
+def random_rows(generator):
     """Rows with lower-case insertions, and what they should read as."""
-    width = dice.randint(12, 90)
+    width = generator.randint(12, 90)
     rows = [
-        "".join(dice.choices("ACDEFGHIKLMNPQRSTVWY" + "-" * 4 * bool(row), k=width))
-        for row in range(dice.randint(1, 6))
+        "".join(generator.choices("ACDEFGHIKLMNPQRSTVWY" + "-" * 4 * bool(row), k=width))
+        for row in range(generator.randint(1, 6))
     ]
-    inserts = {place: dice.randint(1, 3) for place in dice.sample(range(width), 3)}
+    inserts = {place: generator.randint(1, 3) for place in generator.sample(range(width), 3)}
     cells = [
         [
-            letter + "".join(dice.choices("aw." if row else ".", k=inserts.get(place, 0)))
+            letter + "".join(generator.choices("aw." if row else ".", k=inserts.get(place, 0)))
             for place, letter in enumerate(text)
         ]
         for row, text in enumerate(rows)
@@ -56,8 +57,8 @@ def random_rows(dice):
     return ["".join(row) for row in cells], rows
 
 
-def fasta(rows, dice):
-    wrap = dice.choice([7, 60, 999])
+def fasta(rows, generator):
+    wrap = generator.choice([7, 60, 999])
     records = [
         ">same name // x\n" + "\n".join(textwrap.wrap(row + "*" * (wrap == 60), wrap, break_on_hyphens=False))
         for row in rows
@@ -74,8 +75,8 @@ def blocks(rows, head, between, tail):
 
 
 WRITERS = {
-    "a2m": lambda rows, dice: fasta(rows, dice) + "\0",
-    "a3m": lambda rows, dice: fasta([row.replace(".", "") for row in rows], dice) + "\0",
+    "a2m": lambda rows, generator: fasta(rows, generator) + "\0",
+    "a3m": lambda rows, generator: fasta([row.replace(".", "") for row in rows], generator) + "\0",
     "sto": lambda rows, _: blocks(rows, "# STOCKHOLM 1.0\n#=GF DR http://x\n\n", "#=GC RF xx\n", "//\n"),
     "aln": lambda rows, _: blocks(
         [row.upper().replace(".", "-") for row in rows], "CLUSTAL W\n\n", "        *:.\n", "//\n"
@@ -91,12 +92,14 @@ def zstd():
 
 @pytest.mark.parametrize("form", WRITERS)
 def test_random_alignments_come_back_from_each_format_encoding_and_compression(form, tmp_path):
-    dice = random.Random(0)
+    generator = random.Random(0)
     for _ in range(40):
-        written, expected = zip(*(random_rows(dice) for _ in range(dice.randint(1, 3))), strict=True)
-        text = "\n".join(WRITERS[form](rows, dice) for rows in written).replace("\n", dice.choice(["\n", "\r\n", "\r"]))
+        written, expected = zip(*(random_rows(generator) for _ in range(generator.randint(1, 3))), strict=True)
+        text = "\n".join(WRITERS[form](rows, generator) for rows in written).replace(
+            "\n", generator.choice(["\n", "\r\n", "\r"])
+        )
         (tmp_path / "file").write_bytes(
-            dice.choice(PACKERS)(text.encode(dice.choice(["utf-8", "utf-8-sig", "utf-16"])))
+            generator.choice(PACKERS)(text.encode(generator.choice(["utf-8", "utf-8-sig", "utf-16"])))
         )
         assert read(tmp_path / "file") == list(expected)
 
@@ -111,8 +114,8 @@ def test_every_letter_and_gap_reads_alike_at_every_place_in_a_row(tmp_path):
 
 
 def test_thinning_follows_its_rule():
-    dice = np.random.default_rng(0)
-    rows = dice.choice([5, 6, 30], (60, 12)).astype(np.uint8)
+    generator = np.random.default_rng(0)
+    rows = generator.choice([5, 6, 30], (60, 12)).astype(np.uint8)
     rows[0], kept = 5, [0]
     for index, row in list(enumerate(rows))[1:]:
         residues = row != 30
@@ -120,7 +123,8 @@ def test_thinning_follows_its_rule():
             kept.append(index)
     assert (
         len(kept) > 5
-        and thin(rows, InputConfig(min_coverage=0.6, max_identity=0.7, max_rows=5)).tolist() == rows[kept[:5]].tolist()
+        and thin(rows, InputSettings(min_coverage=0.6, max_identity=0.7, max_rows=5)).tolist()
+        == rows[kept[:5]].tolist()
     )
 
 

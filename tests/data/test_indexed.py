@@ -13,7 +13,7 @@ import pytest
 from megalite import UserError
 from megalite.config import Config
 from megalite.data.indexed import Document, find_prefix, open_corpus, write_corpus
-from megalite.data.sources import Source, open_source
+from megalite.data.msa_dataset import build_datasets
 from tests.jobs import Job
 
 DOCUMENTS = [Document("a", [np.array([1, 2, 3]), np.array([300])]), Document("b\n\u00e9", [np.array([5, 6])])]
@@ -73,7 +73,7 @@ def test_killed_preprocessing_leaves_nothing_that_opens_and_spares_the_old_datas
 
 
 def open_raw(folder, cache):
-    corpus = open_source(Source([str(folder)], None), Config(data_cache_path=str(cache)))
+    corpus = build_datasets(Config(train_data_path=[str(folder)], data_cache_path=str(cache)), [0, 0, 0])[0].corpus
     return len(corpus), corpus.fingerprint
 
 

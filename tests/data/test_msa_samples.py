@@ -4,18 +4,19 @@ import pytest
 from megalite import UserError
 from megalite.config import Config
 from megalite.data.alignments import to_item
-from megalite.data.helpers import native
 from megalite.data.indexed import Corpus
-from megalite.data.msa_dataset import MSASamples, build_datasets
+from megalite.data.msa_dataset import build_datasets
 from megalite.data.samples import Order
-from megalite.data.splits import split_documents
-from megalite.tokenizer.protein import CLS, MASK
+from megalite.data.sources import Share, parse_split, split_documents
+from megalite.formats.proteins import CLS, MASK
+from megalite.model.msa.samples import MSASamples
+from megalite.native import native
 from tests.data import reference
 
 
 def samples_of(*alignments, **flags):
     corpus = Corpus.in_memory("test", [[to_item(one)] for one in alignments])
-    return MSASamples(corpus, range(len(alignments)), Order(1, shuffled=True), Config(**flags))
+    return MSASamples(Share(corpus, range(len(alignments)), None), Order(1, shuffled=True), Config(**flags).freeze())
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int32])
@@ -46,7 +47,7 @@ def test_masks_have_the_published_rates_and_are_fresh_each_epoch():
 @pytest.mark.parametrize("shift", [0, 2])
 def test_a_protein_longer_than_the_position_table_fits_it(shift):
     samples = samples_of(np.full((2, 500), 5, np.uint8), max_position_embeddings=100, fake_input=bool(shift))
-    assert max(int(samples.pack([samples[i]])["positions"].max()) for i in range(50)) == 99
+    assert max(int(samples.pack([samples.make_sample(i)])["positions"].max()) for i in range(50)) == 99
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 17, 1000])
@@ -69,7 +70,7 @@ def test_every_prefix_of_a_blend_follows_the_weights():
     [(1000, "969,30,1", [969, 30, 1]), (10, "969,30,1", [8, 1, 1]), (10, "1,0,1", [5, 0, 5]), (1, "9,1", [1, 0, 0])],
 )
 def test_a_split_divides_whole_items(total, text, sizes):
-    assert [len(part) for part in split_documents(total, text)] == sizes
+    assert [len(part) for part in split_documents(total, parse_split(text))] == sizes
 
 
 def test_the_splits_share_no_item(alignments):
@@ -81,4 +82,4 @@ def test_the_splits_share_no_item(alignments):
 def test_an_item_that_is_no_alignment_is_refused():
     corpus = Corpus.in_memory("words", [[np.arange(20, dtype=np.uint8)]])
     with pytest.raises(UserError, match="words: item_0 is no alignment"):
-        MSASamples(corpus, range(1), Order(0, False), Config())
+        MSASamples(Share(corpus, range(1), None), Order(0, False), Config().freeze())

@@ -3,16 +3,12 @@
 import gzip
 import io
 import json
-import math
 import tarfile
 
 import pytest
 
-from megalite.config import Config
-from megalite.data.examples import read_examples
 from megalite.data.indexed import find_prefix, open_corpus
-from megalite.data.tables import as_number
-from megalite.data.text import split_sentences
+from megalite.formats.text import split_sentences
 from megalite.tokenizer import restore_tokenizer
 
 
@@ -215,22 +211,3 @@ def test_the_real_novels_and_the_cornell_files_come_through_whole(index, real_da
     pairs = index(files[0], "--replies", files[1], "--tokenizer-type", "Character")
     assert list(pairs.values()) == [list(pair) for pair in zip(*sides, strict=True) if all(pair)]
     assert index(*files[2:], "--tokenizer-type", "Character")["L194-L195"][0].startswith("Can we make this quick?")
-
-
-def test_measurements_are_read_in_any_spelling():
-    spellings = ["-1200.5", "\u22121200,5", "-1.200,5", "-1,200.5", "-1\u00a0200,5", "(1200.5)", "1200.5-", "-1.2005e3"]
-    assert set(map(as_number, spellings)) == {-1200.5} and math.isnan(as_number("n/a"))
-
-
-def test_labelled_tables_are_read_with_any_header_or_none(tmp_path):
-    rows = [(f'text "{number}" is here', "10"[number % 2]) for number in range(8)]
-    forms = {
-        "bare.tsv": "".join(f"{text}\t{label}\n" for text, label in rows),
-        "unknown.csv": "Mood;Review\n" + "".join(f"{label}.0;{text}\n" for text, label in rows),
-        "known.jsonl": "".join(json.dumps({"label": int(label), "Sentence": text}) + "\n" for text, label in rows),
-    }
-    for name, text in forms.items():
-        (tmp_path / name).write_text(text)
-        assert [
-            (one.record.texts[0], one.label) for one in read_examples([str(tmp_path / name)], Config(), True)
-        ] == rows

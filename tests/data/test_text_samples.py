@@ -5,11 +5,13 @@ import pytest
 
 from megalite.config import Config
 from megalite.data import aft_dataset
-from megalite.data.bert_dataset import BertSamples
-from megalite.data.helpers import native
 from megalite.data.indexed import Corpus, Document, open_corpus, write_corpus
-from megalite.data.loader import deal
+from megalite.data.loader import balance
 from megalite.data.samples import Order
+from megalite.data.sources import Share
+from megalite.model.aft.samples import Windows
+from megalite.model.bert.samples import BertSamples
+from megalite.native import native
 from megalite.tokenizer.lists import NullTokenizer
 
 TOKENIZER = NullTokenizer({"type": "NullTokenizer", "size": 100_000})
@@ -17,13 +19,20 @@ TOKENIZER = NullTokenizer({"type": "NullTokenizer", "size": 100_000})
 
 def counting(content="sentences", longest=9):
     """Document `d` counts up from `1000 d`, so a token shows where it came from."""
-    dice = np.random.default_rng(0)
-    sizes = [dice.integers(1, longest, dice.integers(1, 9) if content == "sentences" else 1) for _ in range(40)]
+    generator = np.random.default_rng(0)
+    sizes = [
+        generator.integers(1, longest, generator.integers(1, 9) if content == "sentences" else 1) for _ in range(40)
+    ]
     return Corpus.in_memory(
         "test",
         [np.split(1000 * d + np.arange(own.sum()), own.cumsum()[:-1]) for d, own in enumerate(sizes)],
         content=content,
     )
+
+
+def bert_samples(corpus, **flags):
+    share = Share(corpus, range(corpus.num_documents), None)
+    return BertSamples(share, Order(0, True), Config(**flags).freeze(), TOKENIZER)
 
 
 def runs(samples, index):
@@ -35,12 +44,8 @@ def runs(samples, index):
 
 @pytest.mark.parametrize("task", ["nsp", "sop"])
 def test_a_pair_s_label_says_whether_its_second_part_follows_its_first(task):
-    samples, labels = (
-        BertSamples(
-            counting(), range(40), Order(0, True), Config(tokenizer=TOKENIZER, seq_length=16, sentence_task=task)
-        ),
-        [],
-    )
+    samples = bert_samples(counting(), seq_length=16, sentence_task=task)
+    labels = []
     for index in range(400):
         (a, b), sample = runs(samples, index)
         labels.append(sample["is_random"])
@@ -52,9 +57,7 @@ def test_a_pair_s_label_says_whether_its_second_part_follows_its_first(task):
 @pytest.mark.parametrize(("content", "longest"), [("sentences", 30), ("text", 90)])
 def test_with_no_second_task_an_epoch_has_each_token_once(content, longest):
     corpus = counting(content, longest)
-    samples = BertSamples(
-        corpus, range(40), Order(0, True), Config(tokenizer=TOKENIZER, seq_length=16, bert_no_binary_head=True)
-    )
+    samples = bert_samples(corpus, seq_length=16, bert_no_binary_head=True)
     assert (
         sorted(token for index in range(samples.num_items) for token in runs(samples, index)[0][0])
         == corpus.tokens.tolist()
@@ -65,9 +68,7 @@ def test_an_over_long_record_keeps_its_latest_visits():
     corpus = Corpus.in_memory(
         "test", [[np.arange(9), np.array([0, 0, 0, 1, 1, 1, 2, 2, 3]), np.array([1])]], content="records"
     )
-    (tokens,), sample = runs(
-        BertSamples(corpus, range(1), Order(0, True), Config(tokenizer=TOKENIZER, seq_length=7)), 0
-    )
+    (tokens,), sample = runs(bert_samples(corpus, seq_length=7, sentence_task="label"), 0)
     assert tokens.tolist() == [6, 7, 8] and sample["types"][:5].tolist() == [0, 2, 2, 3, 3] and sample["is_random"] == 1
 
 
@@ -81,10 +82,9 @@ def test_masks_take_whole_words_at_the_published_rates_and_never_a_special_token
 
 
 def test_held_out_windows_score_each_token_once_and_training_ones_move():
-    corpus, config = counting(), Config(tokenizer=TOKENIZER, seq_length=13)
-    held_out, training = (
-        aft_dataset.Windows(corpus, range(5, 30), Order(0, shuffled), config) for shuffled in (False, True)
-    )
+    corpus, settings = counting(), Config(seq_length=13).freeze()
+    share = Share(corpus, range(5, 30), None)
+    held_out, training = (Windows(share, Order(0, shuffled), settings, TOKENIZER) for shuffled in (False, True))
     labels = np.concatenate([held_out[index]["labels"] for index in range(held_out.num_items)])
     assert labels[labels >= 0].tolist() == [token for token in corpus.tokens if 5000 < token < 30000]
     assert len({training._start(epoch * training.num_items) % 13 for epoch in range(9)}) > 3
@@ -103,23 +103,24 @@ def test_pairs_are_framed_dropped_and_weighted(tmp_path, capsys):
     samples = aft_dataset.build_datasets(config, [0, 0, 0])[0]
     a, b, c, sos, eos = 5, 6, 7, config.tokenizer.sos, config.tokenizer.eos
     assert "1 of 3 pairs are over" in capsys.readouterr().out
-    batch = samples.pack(sorted((samples[0], samples[1]), key=lambda sample: -sample["tokens"][1]))
+    batch = samples.pack(sorted(map(samples.make_sample, range(2)), key=lambda sample: -sample.tokens[1]))
     assert batch["tokens"].tolist() == [a, b, sos, a, a, sos, c, a] and batch["labels"].tolist() == [a, eos, c, a, eos]
     assert batch["weights"].tolist() == pytest.approx(np.array([0.5, 0.5, 0.75, 0.5, 0.5]) / 0.55)
 
 
 def test_samples_are_dealt_to_even_the_load():
     costs = [9, 1, 8, 1, 7, 2, 9, 1, 3]
-    hands = deal(range(9), costs, 2)
+    hands = balance(range(9), costs, 2)
     assert sorted(hands[0] + hands[1]) == list(range(9)) and list(map(len, hands)) == [5, 4]
     assert abs(np.subtract(*(sum(costs[i] for i in hand) for hand in hands))) <= 1
 
 
 def test_megatron_core_reads_our_files_and_we_read_its(tmp_path):
-    theirs, dice = pytest.importorskip("megatron.core.datasets.indexed_dataset"), np.random.default_rng(0)
+    theirs, generator = pytest.importorskip("megatron.core.datasets.indexed_dataset"), np.random.default_rng(0)
     for size, dtype in ((200, np.uint8), (60000, np.uint16), (100_000, np.int32)):
         documents = [
-            [dice.integers(size, size=dice.integers(1, 9)) for _ in range(dice.integers(1, 4))] for _ in range(20)
+            [generator.integers(size, size=generator.integers(1, 9)) for _ in range(generator.integers(1, 4))]
+            for _ in range(20)
         ]
         write_corpus(ours := str(tmp_path / f"ours{size}"), (Document("", one) for one in documents), size, {})
         builder = theirs.IndexedDatasetBuilder(f"{tmp_path}/{size}.bin", dtype)

@@ -10,10 +10,10 @@ import torch
 
 from megalite import UserError, load_model, read_alignment
 from megalite.cli import main
+from megalite.formats.proteins import to_letters
+from megalite.formats.structures import Match, Structures, read_contacts
+from megalite.inference.alignments import choose_rows
 from megalite.inference.contacts import fit_regression, mutual_information, precision
-from megalite.inference.msa import choose_rows
-from megalite.inference.mutants import spearman
-from megalite.inference.structures import Structures
 from tests.jobs import curve, train
 
 esm = pytest.importorskip("esm")
@@ -27,7 +27,7 @@ def in_fair_esm(path, alignment):
     """Their model from a released file, its alphabet, and the alignment's tokens."""
     with torch.serialization.safe_globals([argparse.Namespace]):
         model, alphabet = esm.pretrained.load_model_and_alphabet_local(str(path))
-    rows = [("", alignment._replace(rows=row[None]).query) for row in alignment.rows]
+    rows = [("", to_letters(row)) for row in alignment.rows]
     return model.eval().requires_grad_(False), alphabet, alphabet.get_batch_converter()(rows)[2]
 
 
@@ -93,9 +93,9 @@ def test_an_imported_model_gives_fair_esm_s_results(released, alignments):
 
 @pytest.fixture(scope="module")
 def maps(alignments, tmp_path_factory):
-    folder, dice = tmp_path_factory.mktemp("maps"), np.random.default_rng(0)
+    folder, generator = tmp_path_factory.mktemp("maps"), np.random.default_rng(0)
     for path in alignments.iterdir():
-        upper = np.triu(dice.random((len(read_alignment(path).query),) * 2) < 0.3)
+        upper = np.triu(generator.random((len(read_alignment(path).query),) * 2) < 0.3)
         np.savez(folder / path.stem, contacts=upper | upper.T)
     return folder
 
@@ -115,7 +115,7 @@ def test_a_model_trained_here_gives_its_own_contacts_in_fair_esm(trained, alignm
         theirs, _, tokens = in_fair_esm(tmp_path / "m.pt", alignment)
         close(load_model(run, "cpu").contacts(alignment), theirs.predict_contacts(tokens)[0])
     files = [alignments / f"family{number}.a3m" for number in (19, 21, 22)]
-    assert "mean of 2" in megalite("contacts", run, *files, "--structure", maps, "--output", tmp_path / "out")
+    assert "mean of 2" in megalite("contacts", run, "--fp32", *files, "--structure", maps, "--output", tmp_path / "out")
     rows = list(csv.DictReader((tmp_path / "out/precision.summary.csv").read_text().splitlines()))
     assert float(rows[3]["short L"]) == pytest.approx(
         (float(rows[0]["short L"]) + float(rows[2]["short L"])) / 2, abs=1e-4
@@ -178,16 +178,28 @@ def test_scores_go_beside_the_table_s_own_columns(trained, alignments, megalite,
         "score", trained, file, "--mutants", table, "--output", out, "--offset", 16, fails=[message, "--offset 23"]
     )
     output = megalite(
-        "score", trained, file, "--mutants", table, "--output", out, "--offset", 23, "--max-rows", 4, "--ensemble", 2
+        "score",
+        trained,
+        file,
+        "--mutants",
+        table,
+        "--output",
+        out,
+        "--offset",
+        23,
+        "--max-rows",
+        4,
+        "--ensemble",
+        2,
+        "--device",
+        "cpu",
     )
     rows = list(csv.DictReader(out.read_text().splitlines()))
     scores = [float(row["score"]) for row in rows]
     expected = load_model(trained, "cpu").score(read_alignment(file), names, 23, max_rows=4, ensemble=2)
     assert scores == pytest.approx(expected, abs=1e-5) and (rows[1]["note"], rows[1]["DMS_score"]) == ("'=x", "-1")
-    rho = pytest.importorskip("scipy.stats").spearmanr(scores, -np.arange(len(names))).statistic
-    assert f"{rho:.3f}" in output and spearman(np.array([1, 1, 2, 3]), np.array([1, 2, 3, 4])) == pytest.approx(
-        0.9487, abs=1e-4
-    )
+    rho = np.corrcoef(np.argsort(np.argsort(scores)), -np.arange(len(names)))[0, 1]
+    assert float(output.split("DMS_score: ")[1].split()[0]) == pytest.approx(rho, abs=0.01)  # ties share a rank
     assert f"scored {19 * len(query)} mutants" in megalite("score", trained, file, "--output", out)
 
 
@@ -197,12 +209,12 @@ def test_real_structures_give_the_known_maps_and_the_yardstick_its_known_precisi
         alignment = read_alignment(next((real_data / "protein/families/valid").glob(f"{name}.*")))
         known, ours = (
             np.load(real_data / f"protein/contacts/{name}.npz")["contacts"],
-            structures.contacts(structures.find(name), alignment.query),
+            read_contacts(structures.find(name), alignment.query),
         )
         far = np.triu(~np.isnan(ours), 6)
         assert (ours != known)[far].sum() < 0.1 * known[far].sum()
     query = "WW" + alignment.query[:50] + "WWWW" + alignment.query[50:]  # residues that the structure lacks
-    shifted = structures.contacts(structures.find(name), query)
+    shifted = read_contacts(structures.find(name), query)
     assert np.isnan(shifted[[0, 1, 53]]).all() and np.array_equal(shifted[2:40, 70:], ours[:38, 64:], equal_nan=True)
     family = read_alignment(next((real_data / "protein/families").rglob("PF00254_2PPN_A.*")))
     truth = np.load(real_data / "protein/contacts/PF00254_2PPN_A.npz")["contacts"]
@@ -216,10 +228,35 @@ def test_an_mmcif_file_s_best_chain_is_found_among_protein_and_dna(real_data):
         chain.make_one_letter_sequence(),
         np.array([(r.find_atom("CB", "*") or r.get_ca()).pos.tolist() for r in chain]),
     )
-    structures = Structures([path], chain="A")
-    assert (
-        structures.contacts(structures.files[0], query) == (np.linalg.norm(places[:, None] - places, axis=-1) < 8)
-    ).all()
-    assert np.nansum(Structures([path]).contacts(structures.files[0], query)) > 5 * len(query)
+    structures = Structures([path])
+    assert [structures.find(name).chain for name in ("2q2k", "2q2k_A", "2Q2KB", "x/2q2k_A/hits")] == [
+        None,
+        "A",
+        "B",
+        "A",
+    ]
+    match = structures.find("2q2k_A")
+    assert (read_contacts(match, query) == (np.linalg.norm(places[:, None] - places, axis=-1) < 8)).all()
+    assert np.nansum(read_contacts(Match(match.file, None), query)) > 5 * len(query)
     with pytest.raises(UserError, match="the query is not chain A"):
-        structures.contacts(structures.files[0], "W" * 60)
+        read_contacts(match, "W" * 60)
+
+
+def test_load_model_on_each_device_gives_the_cpu_s_results(trained, alignments, device):
+    alignment = read_alignment(alignments / "family13.a3m")
+    expected = load_model(trained, "cpu").embed(alignment)
+    np.testing.assert_allclose(load_model(trained, device, "fp32").embed(alignment), expected, atol=1e-3)
+    np.testing.assert_allclose(load_model(trained, device, "bf16").embed(alignment), expected, atol=0.15)
+    assert device == "cpu" or not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_no_output_replaces_an_input(trained, alignments, maps, megalite, tmp_path):
+    file = alignments / "family13.a3m"
+    megalite("contacts", trained, file, "--structure", maps, "--output", maps, fails=["is also --structure"])
+    truth = tmp_path / "family13.npy"
+    np.save(truth, np.load(maps / "family13.npz")["contacts"])
+    before = truth.read_bytes()
+    megalite("contacts", trained, file, "--structure", truth, "--output", tmp_path, fails=["is an input"])
+    (table := tmp_path / "mutants.csv").write_text("mutant\nWT\n")
+    megalite("score", trained, file, "--mutants", table, "--output", table, fails=["is an input"])
+    assert truth.read_bytes() == before and table.read_text() == "mutant\nWT\n" and len(list(tmp_path.iterdir())) == 2

@@ -2,39 +2,55 @@ import pytest
 import torch
 
 from megalite.config import Config
-from megalite.kernels import compiler
-from megalite.kernels.axial import column_attention, tied_row_attention, tied_row_attention_reference
-from megalite.kernels.flat import keep_mask
-from megalite.model import Dropout, MSAModel
+from megalite.kernels import compiler, tied_rows
+from megalite.kernels.attention import attention, attention_reference, choose_backend
+from megalite.kernels.dropout import keep_mask
+from megalite.kernels.sequences import make_runs
+from megalite.model import Dropout
 from megalite.mpu.random import token_keys
 
 
-@pytest.mark.parametrize(("rows", "columns", "multiple"), [(5, 11, 1), (5, 11, 8), (1, 1, 8), (3, 16, 8)])
-def test_tied_row_attention_is_the_formula(device, rows, columns, multiple):
+def with_gradients(result, inputs):
+    torch.manual_seed(1)
+    return result, *torch.autograd.grad(result, inputs, torch.randn(result.shape).to(result))
+
+
+@pytest.mark.parametrize("multiple", [1, 8])
+@pytest.mark.parametrize("shapes", [[(5, 11)], [(1, 1)], [(3, 16), (1, 5), (7, 9)]], ids=str)
+def test_tied_row_attention_is_the_formula(device, shapes, multiple, monkeypatch):
+    monkeypatch.setattr(tied_rows, "column_multiple", lambda _: multiple)
     torch.manual_seed(0)
-    shapes = (rows, columns, 12), (36, 12), (36,), (12, 12)
-    inputs = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
-    ours, theirs = tied_row_attention(*inputs, 3, 0.0, multiple)[0], tied_row_attention_reference(*inputs, 3)
-    seed = torch.randn_like(theirs)
-    torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, inputs, seed), torch.autograd.grad(theirs, inputs, seed))
+    sizes = [rows * columns for rows, columns in shapes]
+    qkv = torch.randn(3, sum(sizes), 3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    alignments = tied_rows.Alignments.of(shapes, [rows for rows, _ in shapes], torch.device(device))
+    parts = [part.unflatten(1, shape[::-1]) for part, shape in zip(qkv.split(sizes, 1), shapes, strict=True)]
+    expected = torch.cat([tied_rows.tied_row_attention_reference(*part).flatten(0, 1) for part in parts])
+    ours = tied_rows.tied_row_attention(*qkv, alignments)[0]
+    torch.testing.assert_close(with_gradients(ours, qkv), with_gradients(expected, qkv))
 
 
-def test_tied_row_attention_s_gradient_holds_under_dropout():
-    def attend(*inputs):
+def test_gradients_hold_under_attention_dropout():
+    alignments = tied_rows.Alignments.of([(2, 3)], [2], torch.device("cpu"))
+
+    def attend(qkv):
         torch.manual_seed(0)
-        return tied_row_attention(*inputs, 2, 0.3)[0]
+        rows = tied_rows.tied_row_attention(*qkv, alignments, 0.3)[0]
+        return rows + attention(*qkv, make_runs([2, 4]), "sdpa", 0.3)
 
-    shapes = (2, 3, 4), (12, 4), (12,), (4, 4)
-    assert torch.autograd.gradcheck(attend, [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes])
+    assert torch.autograd.gradcheck(attend, [torch.randn(3, 6, 2, 2, dtype=torch.float64, requires_grad=True)])
 
 
-def test_column_attention_is_the_formula(device):
-    qkv = torch.randn(5, 7, 2 * 3 * 8, device=device)
-    q, k, v = qkv.view(5, 7, 2, 3, 8).unbind(3)
-    weights = (torch.einsum("ichd,jchd->chij", q, k) / 8**0.5).softmax(-1)
-    expected = torch.einsum("chij,jchd->ichd", weights, v).reshape(35, 16)
-    torch.testing.assert_close(column_attention(qkv, 2), expected, atol=1e-4, rtol=0)
+@pytest.mark.parametrize("lengths", [[5, 5, 5], [1, 90, 33, 33, 70, 2]], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.06)], ids=str)
+def test_attention_is_the_formula_on_each_backend(device, lengths, dtype, tolerance):
+    torch.manual_seed(0)
+    qkv = torch.randn(sum(lengths), 2, 3, 16).to(device, dtype).requires_grad_()
+    expected = with_gradients(attention_reference(*qkv.float().unbind(2), lengths).to(dtype), qkv)
+    best = choose_backend(torch.device(device), dtype, 16, 0.0)
+    assert (best == "flash") == (device == "cuda" and dtype == torch.bfloat16)
+    for backend in {best, "sdpa"}:
+        ours = with_gradients(attention(*qkv.unbind(2), make_runs(lengths), backend), qkv)
+        torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
 
 
 def test_dropout_masks_have_their_rate_and_no_pattern(device):
@@ -47,33 +63,11 @@ def test_dropout_masks_have_their_rate_and_no_pattern(device):
     assert correlations.abs().max() < 0.1  # 6.4 standard deviations
 
 
-@pytest.fixture
-def compiling(device):
-    assert compiler.use_compiler(True, torch.device(device))
-    yield
-    compiler.use_compiler(False, torch.device(device))
-
-
-def test_compiled_layers_drop_the_same_values_and_take_new_shapes_as_they_are(device, compiling):
-    model = MSAModel(config=Config(num_layers=1, hidden_size=32)).to(device)
-
-    def gradients(*shape):
-        torch.manual_seed(0)
-        tokens = torch.randint(32, shape, device=device)
-        loss = model(tokens, lm_labels=tokens.where(tokens % 3 == 0, -1))[0].sum()
-        return loss, *torch.autograd.grad(loss, list(model.parameters()))
-
-    gradients(5, 9)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        compiled = [gradients(*shape) for shape in [(1, 32), (17, 40), (6, 7)]]
-    compiler.use_compiler(False, torch.device(device))
-    torch.testing.assert_close(compiled[1], gradients(17, 40), atol=1e-3, rtol=1e-4)
-
-
 def test_without_a_working_compiler_the_layers_run_eagerly(monkeypatch, capsys):
-    def broken(_):
+    def broken(*_, **__):
         raise RuntimeError("no C++ compiler")
 
-    monkeypatch.setattr(compiler, "_probe", broken)
+    compiler._compile.cache_clear()
+    monkeypatch.setattr(torch, "compile", broken)
     assert not compiler.use_compiler(True, torch.device("cpu"))
     assert "run eagerly: no C++ compiler" in capsys.readouterr().out

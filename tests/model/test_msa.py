@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from megalite.config import Config
-from megalite.config.presets import PRESETS
 from megalite.data.samples import Packed
 from megalite.model import MSAModel
+from megalite.model.msa.settings import PRESETS
 from megalite.model.msa_model import bert_extended_attention_mask
 
 CONFIG = Config(num_layers=2, hidden_size=24, num_attention_heads=3, hidden_dropout=0.0, fake_input=True)

@@ -1,11 +1,13 @@
 """The real schedules and links, in a simulator that is as strict as NCCL.
 
 A send lasts until it is received. Transfers between two ranks in one group run in the order posted, whatever their
-direction, with no tags. The first of them blocks the host until the peer comes.
+direction, with no tags. The first of them blocks the host until the peer comes. And the host may wait for its
+whole device at any pass, as a kernel's first load does: then every transfer that it has posted must be able to finish.
 """
 
 import threading
 from collections import defaultdict, deque
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +15,8 @@ import torch
 
 from megalite.mpu.grid import Axis, Grid
 from megalite.pipeline import link
-from megalite.pipeline.schedules import forward_only, one_forward_one_backward, run_schedule
+from megalite.pipeline.runner import run_schedule
+from megalite.pipeline.schedules import Turn, make_schedule, one_forward_one_backward
 
 
 class Network:
@@ -34,7 +37,13 @@ class Network:
         if not group.endswith("host") and (group, me, peer) not in self.connected:
             self.connected.add((group, me, peer))
             transfer.wait()
+        if not group.endswith("host"):
+            self.local.posted.append(transfer)
         return transfer
+
+    def wait_for_the_device(self):
+        while self.local.posted:
+            self.local.posted.pop().wait()
 
     def wait(self, transfer):
         self.notice_a_jam(lambda: self.waiting.append(transfer))
@@ -51,7 +60,7 @@ class Network:
                     one.done.set()
 
 
-def simulate(monkeypatch, stages, chunks, count, schedule):
+def simulate(monkeypatch, stages, chunks, count, schedule, synchronizes=False):
     """Each stage doubles its input. It gives the inputs' gradients, the outputs, and each rank's most live passes."""
     network, inputs = Network(stages), [torch.ones(1 + i % 3, requires_grad=True) for i in range(count)]
     monkeypatch.setattr(link.dist, "isend", lambda *arguments: network.post(True, *arguments))
@@ -59,30 +68,32 @@ def simulate(monkeypatch, stages, chunks, count, schedule):
     outputs, peaks, errors = {}, [0] * stages, []
 
     def rank(stage):
-        network.local.rank, live = stage, []
+        network.local.rank, network.local.posted, live = stage, [], []
         axes = {
             name: Axis(tuple(range(stages)), stage, name, f"{name} host")
             for name in ("pipeline", "pipeline_back", "ends", "ends_back")
         }
 
         def forward(one, given):
+            if synchronizes:
+                network.wait_for_the_device()
             live.append(one)
-            peaks[stage], output = (
-                max(peaks[stage], len(live)),
-                2 * (inputs[one.micro_batch] * (1 + one.micro_batch) if given is None else given),
-            )
-            return (
-                outputs.setdefault(one.micro_batch, output.sum())
-                if (stage, one.chunk) == (stages - 1, chunks - 1)
-                else output
-            )
+            peaks[stage] = max(peaks[stage], len(live))
+            output = 2 * (given[0] if given else inputs[one.micro_batch] * (1 + one.micro_batch))
+            if (stage, one.chunk) == (stages - 1, chunks - 1):
+                return (outputs.setdefault(one.micro_batch, output.sum()),)
+            return output, torch.tensor([one.micro_batch])  # a second tensor, which takes no gradient
+
+        def backward(_, results, gradients):
+            if synchronizes:
+                network.wait_for_the_device()
+            live.pop()
+            torch.autograd.backward(results, gradients)
 
         try:
-            passes = schedule(stage)
-            with torch.set_grad_enabled(not all(one.forward for one in passes)):
-                run_schedule(
-                    passes, link.Link(Grid(**axes), chunks), forward, lambda _, y, grad: (live.pop(), y.backward(grad))
-                )
+            turns = schedule(stage)
+            with torch.set_grad_enabled(not all(one.forward for _, one in turns)):
+                run_schedule(turns, link.Link(Grid(**axes), chunks), forward, backward)
         except BaseException as error:
             errors.append(error)
         network.notice_a_jam(lambda: setattr(network, "running", network.running - 1))
@@ -95,19 +106,28 @@ def simulate(monkeypatch, stages, chunks, count, schedule):
     return [one.grad for one in inputs], outputs, peaks
 
 
+@pytest.mark.parametrize("synchronizes", [False, True])
 @pytest.mark.parametrize("chunks", [1, 2, 3])
 @pytest.mark.parametrize("stages", [2, 3, 4, 7, 16])
-def test_no_schedule_jams_and_each_gives_the_right_results(monkeypatch, stages, chunks):
+def test_no_schedule_jams_and_each_gives_the_right_results(monkeypatch, stages, chunks, synchronizes):
     gain = 2.0 ** (stages * chunks)
     for count in sorted({0, 1, stages - 1, stages, stages + 1, 3 * stages}):
-        train = lambda stage: one_forward_one_backward(count, stage, stages, chunks)  # noqa: B023, E731
-        gradients, _, peaks = simulate(monkeypatch, stages, chunks, count, train)
+        schedule = partial(make_schedule, count, stages=stages, chunks=chunks)
+        gradients, _, peaks = simulate(monkeypatch, stages, chunks, count, partial(schedule, train=True), synchronizes)
         assert [gradient.mean().item() for gradient in gradients] == [gain * (1 + i) for i in range(count)]
         assert max(peaks) <= (stages if chunks == 1 else (chunks + 1) * stages - 1)
-        _, outputs, _ = simulate(monkeypatch, stages, chunks, count, lambda _: forward_only(count, stages, chunks))  # noqa: B023
+        _, outputs, _ = simulate(monkeypatch, stages, chunks, count, partial(schedule, train=False), synchronizes)
         assert outputs == {i: gain * (1 + i) * (1 + i % 3) for i in range(count)}
 
 
-def test_the_simulator_finds_a_jam(monkeypatch):
-    with pytest.raises(AssertionError, match="deadlock"):  # the second stage runs further ahead than the first
-        simulate(monkeypatch, 2, 1, 4, lambda stage: one_forward_one_backward(4, 1 - stage, 2))
+def receiving_at_the_last_moment(stage):
+    """4 stages, 2 chunks and 8 micro-batches, with each receive posted just before the pass that needs it."""
+    passes = one_forward_one_backward(8, stage, 4, 2)
+    ends = {(0, 0, True), (3, 1, False)}
+    return [Turn(() if (stage, one.chunk, one.forward) in ends else (one,), one) for one in passes]
+
+
+def test_the_simulator_finds_a_jam_that_only_a_wait_for_the_device_causes(monkeypatch):
+    simulate(monkeypatch, 4, 2, 8, receiving_at_the_last_moment)
+    with pytest.raises(AssertionError, match="deadlock"):
+        simulate(monkeypatch, 4, 2, 8, receiving_at_the_last_moment, synchronizes=True)

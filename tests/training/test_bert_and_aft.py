@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from megalite import get_args, load_model, mpu, read_history
-from megalite.config import parse_args
+from megalite.config.command_line import parse_command_line
 from megalite.data import aft_dataset, bert_dataset
 from megalite.model import AFTModel, BertModelFirstStage, BertModelLastStage
 from megalite.optim.schedule import Schedule
@@ -99,7 +99,12 @@ def test_each_epoch_has_a_checkpoint_and_a_mean_loss(dialogue):
 
 def samples_in(run):
     events = [event for path in (run / "tensorboard").iterdir() for event in LegacyEventFileLoader(str(path)).Load()]
-    return [value.tensor.string_val[0] for event in events for value in event.summary.value if value.tag == "samples"]
+    return [
+        value.tensor.string_val[0]
+        for event in events
+        for value in event.summary.value
+        if value.tag == "samples/text_summary"
+    ]
 
 
 def test_samples_are_the_same_on_any_layout_and_leave_the_run_alone(dialogue, tmp_path):
@@ -129,9 +134,9 @@ def test_the_plateau_schedule_follows_validation_on_all_ranks_and_across_a_resum
 
 
 def test_the_dialogue_preset_has_its_rate():
-    config = parse_args(["--preset", "dialogue"], None, {"model_type": "aft"})
+    config = parse_command_line(["--preset", "dialogue"], None, {"model_type": "aft"})
     for step in (1, 5000, 9000):
-        assert Schedule().rate(config, step) == pytest.approx(256**-0.5 * max(step, 5000) ** -0.5)
+        assert Schedule().rate(config.optimizer, step) == pytest.approx(256**-0.5 * max(step, 5000) ** -0.5)
 
 
 def test_generation_is_greedy_decoding_of_the_full_pass_and_stops_at_eos(dialogue, megalite, tmp_path):

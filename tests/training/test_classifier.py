@@ -1,38 +1,32 @@
 import csv
+import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
 from megalite import load_model
-from megalite.inference.classes import figures
+from megalite.model.finetune.reports import compute_figures
 from tests.jobs import curve, saved_tensors, start, train
 
 SCRIPT = "finetune_classifier.py"
 
 
-@pytest.mark.parametrize("classes", [2, 5])
-def test_the_figures_are_scikit_learn_s(classes):
-    metrics, dice = pytest.importorskip("sklearn.metrics"), np.random.default_rng(0)
-    truth = dice.integers(classes, size=200)
-    shares = (dice.random((200, classes)) + 0.3 * np.eye(classes)[truth]).round(1)  # with ties
-    expected = {
-        "macro F1": metrics.f1_score(truth, shares.argmax(1), average="macro"),
-        "MCC": metrics.matthews_corrcoef(truth, shares.argmax(1)),
-    }
-    if classes == 2:
-        expected |= {
-            "AUROC": metrics.roc_auc_score(truth, shares[:, 1]),
-            "AUPRC": metrics.average_precision_score(truth, shares[:, 1]),
-        }
-    assert figures(truth, shares) == pytest.approx(expected)
+def test_the_figures_are_those_worked_out_by_hand_and_nan_where_undefined():
+    positive = np.array([0.9, 0.7, 0.6, 0.4, 0.2])
+    probabilities = np.stack([1 - positive, positive], 1)
+    expected = {"macro F1": 0.8, "MCC": 2 / 3, "AUROC": 5 / 6, "AUPRC": (1 + 2 / 3) / 2}
+    assert compute_figures(np.array([1, 0, 1, 0, 0]), probabilities) == pytest.approx(expected)
+    assert np.isnan(compute_figures(np.ones(5, int), probabilities)["AUROC"])
 
 
 @pytest.fixture(scope="module")
 def tuned(small_bert, texts, tmp_path_factory):
     folder, table = tmp_path_factory.mktemp("tuned"), texts / "topics.csv"
     train("pretrain_bert.py", folder / "bert", small_bert)
-    flags = "--frozen-layers 2 --epochs 6 --global-batch-size 8 --micro-batch-size 3 --lr 0.03 --pooling mean"
+    flags = "--frozen-layers 2 --hidden-dropout 0.05 --epochs 6 --global-batch-size 8 --micro-batch-size 3"
+    flags += " --lr 0.03 --pooling mean"
     paths = "--pretrained", folder / "bert", "--train-data-path", table, "--test-data-path", table
     return folder, train(
         SCRIPT, folder / "run", flags, "--scale-lr-by-world-size --log-interval 1", *paths, pipeline=2, data=2
@@ -50,7 +44,9 @@ def test_validation_picks_the_model_and_the_test_set_is_scored_once_with_it(tune
     run, output = tuned[0] / "run", tuned[1]
     scores = curve(run, "MCC", "valid")
     assert len(scores) == 6 and "stratified tenth" in output and max(curve(run, "learning rate").values()) == 0.06
-    assert load_model(run, "cpu").checkpoint.state["iteration"] == max(scores, key=scores.get)
+    best = max(scores, key=scores.get)
+    assert best < max(scores), "this test needs a run whose best checkpoint is not its last"
+    assert load_model(run, "cpu").checkpoint.state["iteration"] == best and list(curve(run, "loss", "test")) == [best]
     megalite("classify", run, texts / "topics.csv", "--output", tmp_path / "out.csv")
     guesses, truth, classes = (
         list(csv.DictReader(path.read_text().splitlines()))
@@ -60,6 +56,49 @@ def test_validation_picks_the_model_and_the_test_set_is_scored_once_with_it(tune
     loss = -np.mean([np.log(float(guess[f"p({true['label']})"])) for guess, true in zip(guesses, truth, strict=True)])
     assert [loss] == pytest.approx(list(curve(run, "loss", "test").values()), abs=1e-4)
     assert sum(int(row["examples"]) for row in classes) == 53 and (run / "test_confusion.png").exists()
+
+
+def test_evaluating_again_scores_the_best_checkpoint_and_keeps_the_run_s_results(tuned, texts, tmp_path):
+    run = shutil.copytree(tuned[0] / "run", tmp_path / "run")
+    before = {path: path.read_bytes() for path in run.iterdir() if path.is_file()}
+    train(SCRIPT, run, "--skip-train --test-data-path", texts / "topics.csv")
+    assert curve(run / "evaluation_1", "loss", "test") == pytest.approx(curve(run, "loss", "test"), abs=1e-5)
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_no_other_checkpoint_stands_in_for_a_damaged_best(tuned, texts, megalite, tmp_path):
+    run = shutil.copytree(tuned[0] / "run", tmp_path / "run")
+    best = load_model(run, "cpu").checkpoint.path
+    next(best.glob("shard*")).write_bytes(b"cut")
+    megalite("classify", run, texts / "topics.csv", "--output", tmp_path / "out.csv", fails=[best.name, "the best"])
+    start(SCRIPT, "--skip-train --load", run, "--test-data-path", texts / "topics.csv").fails_with(best.name)
+
+
+def test_a_resumed_fine_tuning_run_keeps_its_dropout(tuned, texts, tmp_path):
+    flags = "--train-iters 4 --log-interval 1 --pretrained", tuned[0] / "run", "--data-path", texts / "topics.csv"
+    train(SCRIPT, tmp_path / "whole", *flags)
+    train(SCRIPT, tmp_path / "cut", *flags, "--exit-interval 2")
+    train(SCRIPT, tmp_path / "cut", *flags)
+    assert curve(tmp_path / "cut", "loss") == curve(tmp_path / "whole", "loss")
+    assert json.loads((tmp_path / "cut/iter_0000004/state.json").read_text())["recipe"]["hidden_dropout"] == 0.05
+
+
+def test_an_output_never_replaces_an_input_and_no_name_leaves_the_output(tuned, texts, megalite, tmp_path):
+    table = shutil.copy(texts / "topics.csv", tmp_path)
+    (tmp_path / "link.csv").symlink_to(table)
+    for command in ("classify", "embed"):
+        megalite(command, tuned[0] / "run", tmp_path / "link.csv", "--output", table, fails=["is an input"])
+    assert (tmp_path / "topics.csv").read_bytes() == (texts / "topics.csv").read_bytes()
+    (tmp_path / "names.csv").write_text("id,text\n../../outside,the cook\n/root,the baker\n")
+    megalite("embed", tuned[0] / "run", tmp_path / "names.csv", "--output", tmp_path / "out.npz")
+    assert np.load(tmp_path / "out.npz").files[:2] == ["residues/__/__/outside", "residues/_/root"]
+
+
+def test_thousands_of_classes_give_a_table_of_all_and_a_picture_of_the_commonest(tmp_path):
+    (tmp_path / "many.csv").write_text("text,label\n" + "".join(f"w{i},c{i // 3}\n" for i in range(4500)))
+    flags = "--tokenizer-type Codes --num-layers 1 --hidden-size 8 --train-iters 1 --micro-batch-size 256 --data-path"
+    assert "the commonest 40 of 1,500 classes" in train(SCRIPT, tmp_path / "run", flags, tmp_path / "many.csv")
+    assert len((tmp_path / "run/valid_classes.csv").read_text().splitlines()) == 1501
 
 
 def test_embeddings_have_a_row_a_token_and_their_mean(tuned, megalite, tmp_path):

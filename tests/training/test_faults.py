@@ -39,7 +39,7 @@ def unbroken(flags, tmp_path_factory):
     return run
 
 
-def sound_checkpoints(run):
+def valid_checkpoints(run):
     return [iteration for iteration, path in list_checkpoints(run).items() if not find_damage(path, Axis())]
 
 
@@ -89,11 +89,11 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_resumes(unbroken, 
     assert [e.step for e in events for value in e.summary.value if value.tag == "train/lm loss"] == [*range(1, 13)]
 
 
-def test_with_no_sound_checkpoint_nothing_is_touched(unbroken, flags, tmp_path):
+def test_with_no_valid_checkpoint_nothing_is_touched(unbroken, flags, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     for manifest in run.glob("*/manifest.json"):
         manifest.unlink()
-    start(MSA, flags, "--save", run).fails_with("no sound checkpoint", "iter_0000004/manifest.json is missing")
+    start(MSA, flags, "--save", run).fails_with("no valid checkpoint", "iter_0000004/manifest.json is missing")
     assert list(list_checkpoints(run)) == [4, 8, 12] and read_history(run) == read_history(unbroken)
 
 
@@ -106,7 +106,7 @@ def test_a_failing_write_is_named_and_spares_the_earlier_checkpoints(flags, rank
     train(MSA, tmp_path, flags, "--exit-interval 4")
     job = start(MSA, flags, "--save", tmp_path, tensor=ranks, patch=partial(at_step, 5, ranks - 1, fill_the_disk))
     job.fails_with(f"cannot write {tmp_path}/iter_0000008", "File too large")
-    assert sound_checkpoints(tmp_path) == list(list_checkpoints(tmp_path)) == [4]
+    assert valid_checkpoints(tmp_path) == list(list_checkpoints(tmp_path)) == [4]
 
 
 def test_an_unwritable_folder_is_found_before_training(flags, tmp_path):
@@ -139,8 +139,8 @@ def test_a_kill_in_the_middle_of_a_save_costs_the_last_steps_only(unbroken, flag
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda number: number.name)
 def test_a_signal_to_one_rank_makes_all_save_and_exit(unbroken, flags, number, tmp_path):
     patch = partial(at_step, 5, 1, partial(signal_once, number))
-    assert f"stopped at iteration 7 by {number.name}" in train(MSA, tmp_path, flags, tensor=2, patch=patch)
-    assert sound_checkpoints(tmp_path) == [4, 7]
+    assert f"stopped at iteration 8 by {number.name}" in train(MSA, tmp_path, flags, tensor=2, patch=patch)
+    assert valid_checkpoints(tmp_path) == [4, 8]
     train(MSA, tmp_path, flags, tensor=2)
     assert timeless(tmp_path) == timeless(unbroken)
 
@@ -152,7 +152,7 @@ def signal_once(number, sent=[]):  # noqa: B006
 
 def test_a_time_limit_makes_all_save_and_exit(flags, tmp_path):
     assert "by --exit-duration-in-mins" in train(MSA, tmp_path, flags, ENDLESS, "--exit-duration-in-mins 0.01", data=2)
-    assert sound_checkpoints(tmp_path)[-1] == max(curve(tmp_path))
+    assert valid_checkpoints(tmp_path)[-1] == max(curve(tmp_path))
 
 
 def divide_by_zero():
@@ -238,7 +238,7 @@ def test_a_non_finite_loss_skips_the_step_on_all_ranks_and_names_the_sample(flag
 def test_several_in_a_row_stop_the_run(flags, tmp_path):
     job = start(MSA, flags, "--max-skipped-steps 3 --save", tmp_path, data=2, patch=partial(poison, range(16, 99)))
     job.fails_with("3 steps in a row", "checkpoint of iteration 4 is intact")
-    assert sound_checkpoints(tmp_path) == [4]
+    assert valid_checkpoints(tmp_path) == [4]
 
 
 def test_a_batch_with_nothing_to_score_is_no_nan(flags, tmp_path):
@@ -246,30 +246,32 @@ def test_a_batch_with_nothing_to_score_is_no_nan(flags, tmp_path):
     assert curve(tmp_path) == curve(tmp_path, "grad norm") == {1: 0, 2: 0}
 
 
+def be_impatient():
+    lock.PATIENCE_SECONDS = 0.3
+
+
 def test_a_second_job_is_refused_but_a_killed_one_blocks_nobody(flags, tmp_path):
     first = start(MSA, flags, ENDLESS, "--save", tmp_path).wait_for("iteration 10/")
     try:
-        start(MSA, flags, "--save", tmp_path, data=2).fails_with(f"in use by process {first.processes[0].pid}")
+        start(MSA, flags, "--save", tmp_path, data=2, patch=be_impatient).fails_with(
+            f"in use by process {first.processes[0].pid}"
+        )
     finally:
         first.kill()
     assert "resumed from" in train(MSA, tmp_path, flags)
 
 
-def be_impatient():
-    lock.PATIENCE_SECONDS = 0.3
-
-
-def test_the_lock_of_a_dead_job_on_another_node_is_taken_over(flags, tmp_path):
-    (tmp_path / "run.lock").write_text(json.dumps({"host": "another-node", "pid": 1, "token": "0"}))
-    assert "another-node held" in train(MSA, tmp_path, flags, patch=be_impatient)
-    assert not (tmp_path / "run.lock").exists()
+def test_the_folder_of_a_dead_job_on_another_node_is_taken_over(flags, tmp_path):
+    (tmp_path / "run.owner").write_text("process 1 on another-node (job 0)")
+    train(MSA, tmp_path, flags)
+    assert valid_checkpoints(tmp_path) == [4, 8, 12] and not (tmp_path / "run.owner").exists()
 
 
 def lose_the_lock():
-    with open(f"{get_args().save}/run.lock", "w") as file:
+    with open(f"{get_args().save}/run.owner", "w") as file:
         file.write("the successor's")
 
 
 def test_a_job_that_was_replaced_writes_no_more(flags, tmp_path):
     start(MSA, flags, "--save", tmp_path, patch=partial(at_step, 2, 0, lose_the_lock)).fails_with("has taken over")
-    assert list(curve(tmp_path)) == [1, 2] and not list_checkpoints(tmp_path)
+    assert list(curve(tmp_path)) == [1] and not list_checkpoints(tmp_path)

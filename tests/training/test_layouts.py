@@ -8,6 +8,7 @@ import torch
 from megalite import read_history
 from megalite.mpu import mappings
 from megalite.optim import buckets
+from megalite.specs import built_in_specs
 from tests.jobs import curve, saved_tensors, timeless, train
 
 SHARDED, RECOMPUTED = "--use-distributed-optimizer", "--recompute-activations"
@@ -108,6 +109,10 @@ def test_losses_norms_and_every_gradient_are_one_process_s(runs_of, case, tmp_pa
     runs.train(tmp_path, f"{flags} --save-interval 1", **sizes)
     runs.check(tmp_path)
     runs.check_gradients(tmp_path)
+
+
+def test_every_built_in_model_is_among_those_compared():
+    assert {f"{spec.script}.py" for spec in built_in_specs()} == {script for script, _, _ in MODELS.values()}
 
 
 def drop_the_tensor_all_reduce_of_backward():

@@ -8,7 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.memory import PeakMemory, step_of
 from megalite.mpu.grid import get_grid
-from megalite.training.plan import cost_of, ring
+from megalite.nn.costs import ring_bytes as ring
+from megalite.specs import find_spec
+from megalite.training.plan import estimate_cost
 from tests.jobs import Job
 
 MSA = (
@@ -63,7 +65,7 @@ def measure(cases):
                 step()
         grid = get_grid()
         if grid.tensor.rank == grid.copies.rank == 0:
-            cost = cost_of(config, [grid.pipeline.rank])
+            cost = estimate_cost(find_spec(config.model_type), config, [grid.pipeline.rank])
             results.append((case, wire.sent, sum(cost.sent.values()), memory.peak, cost.memory))
     return results
 
@@ -77,6 +79,19 @@ def test_the_bytes_sent_are_exact_and_the_memory_is_within_15_percent(ranks):
 
 def test_it_ranks_the_layouts_that_fit(megalite):
     lines = megalite("plan", "--preset", "1b", "--gpus", 4, "--gpu-memory", 24, "--global-batch-size", 16).splitlines()
-    memories, seconds = ([float(line.split()[place]) for line in lines[2:-1]] for place in (5, 10))
+    memories, seconds = ([float(line.split()[place]) for line in lines[2:-1]] for place in (6, 11))
     assert "948,5" in lines[0] and max(memories) < 24 and seconds == sorted(seconds) and len(seconds) > 2
     megalite("plan", "--preset", "1b", "--gpus", 1, "--gpu-memory", 8, fails=["no layout fits"])
+
+
+def test_it_counts_the_named_tokenizer_s_vocabulary(megalite):
+    esm_2 = "--num-layers 33 --hidden-size 1280 --num-attention-heads 20 --bert-norm pre --position-embedding-type rope"
+    assert "bert: 651," in megalite(
+        "plan", "--model", "bert", "--tokenizer-type", "Protein", *esm_2.split(), "--gpus", 1
+    )
+
+
+def test_it_proposes_a_larger_micro_batch_for_small_samples_unless_one_is_given(megalite):
+    flags = "plan", "--preset", "base", "--gpus", 2, "--global-batch-size", 256
+    assert "--micro-batch-size" in megalite(*flags).splitlines()[-1]
+    assert "--micro-batch-size" not in megalite(*flags, "--micro-batch-size", 1).splitlines()[-1]

@@ -3,13 +3,15 @@
 import csv
 import importlib.util
 import json
+import os
 import shutil
 
 import pytest
 
 from megalite import UserError, read_history
-from megalite.config import Config, parse_args
-from megalite.training.job import too_few_gpus
+from megalite.config import Config
+from megalite.config.command_line import parse_command_line
+from megalite.training.job import explain_too_few_gpus
 from tests.jobs import curve, saved_tensors, start, train
 
 MSA = "pretrain_msa.py"
@@ -46,15 +48,17 @@ def test_a_ragged_alignment_gets_one_message(tmp_path):
 
 @pytest.mark.parametrize(("gpus", "first"), [(1, "1 x.py --tensor-model-parallel-size 1"), (7, "6 x.py\n")])
 def test_too_few_gpus_get_the_commands_that_work(gpus, first):
-    message = too_few_gpus(Config(world_size=8, tensor_model_parallel_size=2), gpus, 8, ["x.py"])
+    message = explain_too_few_gpus(Config(world_size=8, tensor_model_parallel_size=2).freeze(), gpus, 8, ["x.py"])
     assert f"--nproc_per_node={first}" in message and "--nproc_per_node=8 x.py --device cpu" in message
 
 
 def test_flags_win_over_a_preset_and_that_over_a_script_s_defaults():
-    config = parse_args(["--lr", "1", "--preset", "paper", "--lr", "2"], None, {"num_layers": 3, "seed": 5})
+    config = Config.of(
+        parse_command_line(["--lr", "1", "--preset", "paper", "--lr", "2"], None, {"num_layers": 3, "seed": 5})
+    )
     assert (config.lr, config.num_layers, config.seed, config.ffn_hidden_size) == (2, 12, 5, 3072)
     with pytest.raises(UserError, match="--bf16 and --fp32 exclude"):
-        parse_args(["--bf16", "--fp32"])
+        parse_command_line(["--bf16", "--fp32"])
 
 
 def test_the_run_s_folder_has_its_records(trained):
@@ -71,6 +75,7 @@ def test_a_finished_run_is_left_as_it_is(trained, small_msa, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     assert "nothing is left to train" in train(MSA, run, small_msa)
     assert read_history(run) == read_history(trained)
+    assert (run / "run.json").read_bytes() == (trained / "run.json").read_bytes()
 
 
 def test_evaluation_scores_each_item_once_whatever_the_batch(trained, small_msa, tmp_path):
@@ -93,6 +98,45 @@ def test_a_resumed_run_says_what_changed(trained, small_msa):
     job = start(MSA, small_msa, "--seed 9 --global-batch-size 2 --split 10,11,2 --load", trained / "iter_0000008")
     for change in ("--seed changed from 1234 to 9", "--global-batch-size changed from 4 to 2", "data changed from 14"):
         assert change in job.succeeds().output
+
+
+def test_evaluation_takes_the_checkpoint_s_sampling_and_says_how_much_it_scored(trained, alignments, tmp_path):
+    output = train(MSA, tmp_path, "--skip-train --split 14,7,2 --data-path", alignments, "--load", trained)
+    assert curve(tmp_path, split="valid")[12] == pytest.approx(curve(trained, split="valid")[12], abs=1e-5)
+    assert "--msa-shuffle True" in output and "9 of 23 items" in output
+
+
+def test_extending_a_run_says_how_the_rate_jumps(trained, small_msa):
+    output = start(MSA, small_msa, "--train-iters 14 --lr-plateau-factor 0.1 --load", trained).succeeds().output
+    assert "the learning rate jumps from 0.00025 to 0.000429" in output
+    assert "--lr-plateau-factor changed from 0.5 to 0.1" in output
+
+
+def test_a_setting_that_is_misspelt_or_no_choice_is_refused(capsys):
+    with pytest.raises(UserError, match="--bert-norm is 'Post', but must be one of post, pre"):
+        Config(bert_norm="Post")
+    with pytest.raises(UserError, match="Did you mean 'hidden_size'"):
+        parse_command_line([], None, {"hiden_size": 8})
+    assert parse_command_line([], None, {"colour": "red"}).extra == {"colour": "red"}
+    assert "'colour', which megalite does not read" in capsys.readouterr().out
+
+
+def test_epochs_are_counted_in_samples_when_the_batch_size_changes(alignments, tmp_path):
+    flags = "--split 14,7,2 --epochs 3 --hidden-size 16 --num-layers 1 --data-path", alignments
+    train(MSA, tmp_path, *flags, "--global-batch-size 2 --exit-interval 9")
+    train(MSA, tmp_path, *flags, "--global-batch-size 7")
+    assert json.loads((max(tmp_path.glob("iter_*")) / "state.json").read_text())["progress"]["samples"] == 42
+
+
+def close_the_output():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+
+
+def test_a_run_whose_reader_has_gone_saves_and_stops(small_msa, tmp_path):
+    train(MSA, tmp_path, small_msa, "--train-iters 100000", patch=close_the_output)
+    assert len(list(tmp_path.glob("iter_*"))) == 1 and not (tmp_path / "finished.txt").exists()
 
 
 def test_an_epoch_is_each_item_once(alignments, tmp_path):
@@ -120,16 +164,16 @@ def test_a_small_model_beats_the_column_profile_on_real_families(real_data, tmp_
 
 def test_megatron_s_flags_are_renamed_noted_or_refused(capsys):
     flags = "--DDP-impl local --batch-size=3 --local-rank=0 --checkpoint-activations --warmup .1"
-    config = parse_args(flags.split())
+    config = Config.of(parse_command_line(flags.split()))
     assert (config.micro_batch_size, config.recompute_activations, config.lr_warmup_iters) == (3, True, 20)
     assert "--DDP-impl is not needed" in capsys.readouterr().out
     with pytest.raises(UserError, match="--rampup-batch-size is not supported"):
-        parse_args(["--rampup-batch-size", "1", "2", "3"])
+        parse_command_line(["--rampup-batch-size", "1", "2", "3"])
 
 
 def test_a_script_s_help_has_only_its_own_flags(capsys):
     with pytest.raises(SystemExit):
-        parse_args(["--help"], None, {"model_type": "aft"})
+        parse_command_line(["--help"], None, {"model_type": "aft"})
     text = capsys.readouterr().out
     assert "--aft-window" in text and not any(flag in text for flag in ("--max-aligns", "--mask-prob", "--pooling"))
 

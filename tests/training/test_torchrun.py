@@ -70,8 +70,9 @@ TWO_NODES = """
 node() { echo $BASHPID > $FOLDER/pid$1; until ip link set eth$1 up 2>/dev/null; do sleep 0.05; done
   ip link set lo up; ip address add 10.0.0.$((1 + $1))/24 dev eth$1
   ip address add 10.0.0.$((1 + $1))/32 dev lo  # a node keeps its own address when the cable goes
-  RANK_OF_NODE=$1 GLOO_SOCKET_IFNAME=eth$1 exec examples/many_nodes.sh "${@:2}"; }
+  RANK_OF_NODE=$1 exec examples/many_nodes.sh "${@:2}"; }
 export -f node
+hostname 127.0.1.1  # what a stock Ubuntu's name resolves to
 unshare --net bash -c 'node 1 "$@"' - "$@" &
 until [ -s $FOLDER/pid1 ]; do sleep 0.05; done
 ip link add eth0 type veth peer name eth1 netns $(cat $FOLDER/pid1)
@@ -80,7 +81,7 @@ node 0 "$@"
 
 
 def test_two_nodes_give_one_node_s_losses_and_one_goes_on_alone(small, alignments, tmp_path):
-    isolated = ["unshare", "--map-root-user", "--net"]
+    isolated = ["unshare", "--map-root-user", "--net", "--uts"]
     if (
         not shutil.which("unshare")
         or subprocess.run([*isolated, "sh", "-c", "ip link add v0 type veth peer name v1"]).returncode

@@ -1,0 +1,1 @@
+"""Users' files to records: alignments, sequences, tables, text and structures."""

@@ -1,0 +1,97 @@
+"""Masked tokens and embeddings from a BERT or an ESM-2."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megalite.data.samples import UNSCORED
+from megalite.formats.examples import Example
+from megalite.formats.readers import Record, Text
+from megalite.inference.predictor import Embedding, EncodesText, Predictor
+from megalite.messages import UserError, notice
+from megalite.model.bert.framing import ExampleEncoder, Framed, frame, pack_framed
+from megalite.model.bert.network import EncoderStage
+from megalite.model.bert.settings import BertTaskSettings, EncoderSettings
+
+_ANY_LENGTH = 1 << 31
+
+
+def as_examples(texts: Sequence[Text]) -> list[Example]:
+    if isinstance(texts, str):
+        raise UserError("a list of texts is needed here, not one text. Put it in a list.")
+    return [Example(Record(f"text {number}", str(number), [text])) for number, text in enumerate(texts, 1)]
+
+
+class Encoder(Predictor[EncoderStage], EncodesText):
+    @property
+    def _room(self) -> int:
+        return self.settings.network.seq_length - 2
+
+    def _make_encoder(self, room: int, keep_ends: bool = False) -> ExampleEncoder:
+        return ExampleEncoder(self.tokenizer, room, self.settings[EncoderSettings].num_tokentypes or 0, keep_ends)
+
+    def fill_mask(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
+        tokenizer = self.tokenizer
+        if getattr(self.module, "head", None) is None:
+            raise UserError(f"{self.checkpoint.path} has no masked-token head. Use a pretraining run.")
+        framed = frame([self._tokenize_with_masks(text)], None, tokenizer)
+        labels = np.where(framed.tokens == tokenizer.mask, 0, UNSCORED)
+        logits = self.module.logits(self._encode(pack_framed([framed], [labels])))
+        best = logits.float().softmax(-1)[:, : tokenizer.vocab_size].topk(min(top, tokenizer.vocab_size))
+        return [
+            [(tokenizer.tokens[index], probability) for index, probability in zip(ids, probabilities, strict=True)]
+            for ids, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        ]
+
+    def _tokenize_with_masks(self, text: str) -> np.ndarray:
+        tokenizer = self.tokenizer
+        parts = re.split(rf"\[MASK\]|{re.escape(tokenizer.tokens[tokenizer.mask])}", text)
+        if len(parts) == 1:
+            raise UserError("the text has no [MASK]. Put one where the model should guess.")
+        ids = []
+        try:
+            for part in parts:
+                ids += [*tokenizer.tokenize(part), tokenizer.mask]
+        except ValueError as error:
+            raise UserError(f"in the text, {error}.") from None
+        return np.array(ids[:-1])
+
+    def embed(self, texts: Sequence[Text]) -> list[np.ndarray]:
+        """For each text, the final states of its tokens, `[tokens, hidden]`, without `[CLS]` and `[SEP]`."""
+        return [one.tokens for one in self.embed_examples(as_examples(texts), "the texts")]
+
+    def embed_whole(self, texts: Sequence[Text]) -> np.ndarray:
+        """`[texts, hidden]`: the mean of those, or what an imported sentence-transformers model gives."""
+        return np.array([one.whole for one in self.embed_examples(as_examples(texts), "the texts")])
+
+    def embed_examples(self, examples: Iterable[Example | UserError], origin: str) -> Iterator[Embedding]:
+        """One that is longer than the model takes is run in equal pieces."""
+        for example in self._make_encoder(_ANY_LENGTH).encode(examples, origin):
+            tokens = example.framed.tokens[1:-1]
+            types = example.framed.types[1:-1]
+            count = math.ceil(len(tokens) / self._room)
+            pieces = zip(np.array_split(tokens, count), np.array_split(types, count), strict=True)
+            states = [self._run(frame([ids], segments, self.tokenizer)) for ids, segments in pieces]
+            by_token = torch.cat([one[1:-1] for one in states])
+            whole = by_token.mean(0)
+            if self.settings[BertTaskSettings].sentence_pooling:
+                whole = self._pool(states[0] if count == 1 else self._run_start(tokens, types))
+            yield Embedding(example.name, by_token.numpy(), whole.numpy())
+
+    def _run(self, framed: Framed) -> Tensor:
+        return self._encode(pack_framed([framed])).float().cpu()
+
+    def _run_start(self, tokens: np.ndarray, types: np.ndarray) -> Tensor:
+        notice(f"this model's own pooling reads the first {self._room:,} tokens of a text, and some are longer.")
+        return self._run(frame([tokens[: self._room]], types[: self._room], self.tokenizer))
+
+    def _pool(self, states: Tensor) -> Tensor:
+        """As sentence-transformers does, over `[CLS]` and `[SEP]` too."""
+        tasks = self.settings[BertTaskSettings]
+        pooled = {"cls": states[0], "mean": states.mean(0), "max": states.amax(0)}[tasks.sentence_pooling or "mean"]
+        return F.normalize(pooled, dim=0) if tasks.normalize_embeddings else pooled

@@ -1,0 +1,1 @@
+"""A BERT or ESM-2 encoder with a head that classifies each sequence."""

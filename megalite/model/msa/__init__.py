@@ -1,0 +1,1 @@
+"""The MSA Transformer (Rao et al. 2021)."""

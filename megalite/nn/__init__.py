@@ -1,0 +1,1 @@
+"""`Stage`, and the blocks that models share."""

@@ -1,0 +1,151 @@
+"""The blocks that the models share. `x` is `[tokens, hidden]`: the micro-batch's samples end to end."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megalite.config import Config
+from megalite.config.groups import NetworkSettings
+from megalite.kernels import dropout
+from megalite.messages import UserError
+from megalite.mpu.grid import get_grid
+from megalite.mpu.shards import split_parameter
+from megalite.nn.context import Context, select
+from megalite.nn.linear import InputProjection, OutputProjection, make_dense
+
+
+class Norm(nn.LayerNorm):
+    apex_kernel: Callable[..., Tensor] | None = None  # `--use-apex` sets it. Compiled, PyTorch's fuses better.
+
+    def __init__(self, network: NetworkSettings) -> None:
+        super().__init__(network.hidden_size, network.layernorm_epsilon)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and self.apex_kernel and len(x):
+            return self.apex_kernel(x, self.weight, self.bias, self.normalized_shape, self.eps)
+        return F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class Dropout(nn.Module):
+    """Hidden dropout whose mask depends on the sample, the position, the channel and this site, and on no layout."""
+
+    channels: Tensor
+
+    def __init__(self, config: NetworkSettings | Config) -> None:
+        super().__init__()
+        self.p = config.hidden_dropout
+        odd_keys = torch.randint(-(2**31), 2**31, (2, config.hidden_size)).int() | 1
+        self.register_buffer("channels", odd_keys, persistent=False)
+
+    def forward(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        """`keys` is `context.keys`."""
+        return x if keys is None else dropout.dropout(x, keys, self.channels, self.p)
+
+    def add(self, x: Tensor, branch: Tensor, keys: Tensor | None) -> Tensor:
+        """`x + dropout(branch)`"""
+        return x + branch if keys is None else dropout.add_dropped(x, branch, keys, self.channels, self.p)
+
+
+class Attention(nn.Module):
+    """An attention block's weights. QKV is stored as `[heads, 3, head size]`, so a rank's heads are a run of rows."""
+
+    def __init__(self, network: NetworkSettings) -> None:
+        super().__init__()
+        self.heads = _count_local_heads(network)
+        self.head_size = network.hidden_size // network.num_attention_heads
+        self.p = network.attention_dropout
+        self.qkv = InputProjection(network, 3 * network.hidden_size)
+        self.out = OutputProjection(network, network.hidden_size)
+
+    @property
+    def dropout(self) -> float:
+        return self.p if self.training else 0.0
+
+    def split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q, K and V, each `[tokens, heads, head size]`."""
+        q, k, v = qkv.unflatten(1, (self.heads, 3, self.head_size)).unbind(2)
+        return q, k, v
+
+
+def _count_local_heads(network: NetworkSettings) -> int:
+    heads = network.num_attention_heads
+    ranks = get_grid().tensor.size
+    if network.hidden_size % heads:
+        raise UserError(
+            f"--hidden-size {network.hidden_size} is not divisible by --num-attention-heads {heads}. Change either."
+        )
+    if heads % ranks:
+        sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+        raise UserError(
+            f"--num-attention-heads {heads} is not divisible by --tensor-model-parallel-size {ranks}. Change the "
+            f"heads, or use one of these tensor sizes: {sizes}."
+        )
+    return heads // ranks
+
+
+class MLP(nn.Module):
+    def __init__(self, network: NetworkSettings) -> None:
+        super().__init__()
+        self.up = InputProjection(network, network.ffn_hidden_size)
+        self.down = OutputProjection(network, network.ffn_hidden_size)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.down(F.gelu(self.up(context.enter(x))), context)
+
+
+class MixerLayer(nn.Module):
+    """A block that mixes tokens, and then the MLP, each with a norm before it or after its residual sum."""
+
+    def __init__(self, network: NetworkSettings, mixer: nn.Module, post_norm: bool = False) -> None:
+        super().__init__()
+        self.post_norm = post_norm
+        self.mixer_norm = Norm(network)
+        self.mixer = mixer
+        self.mixer_dropout = Dropout(network)
+        self.mlp_norm = Norm(network)
+        self.mlp = MLP(network)
+        self.mlp_dropout = Dropout(network)
+
+    def forward(self, x: Tensor, context: Context, keep: Tensor | None = None) -> Tensor:
+        """After the mixing, only the tokens in `keep` go on."""
+        keys = None if context.keys is None else select(keep, context.keys)
+        if self.post_norm:
+            x = self.mixer_norm(self.mixer_dropout.add(select(keep, x), self.mixer(x, context, keep), keys))
+            return self.mlp_norm(self.mlp_dropout.add(x, self.mlp(x, context), keys))
+        x = self.mixer_dropout.add(select(keep, x), self.mixer(self.mixer_norm(x), context, keep), keys)
+        return self.mlp_dropout.add(x, self.mlp(self.mlp_norm(x), context), keys)
+
+
+def norm_and_drop(x: Tensor, norm: nn.Module | None, drop: Dropout, keys: Tensor | None) -> Tensor:
+    """The end of an embedding. The lookups stay eager: compiled, their backward does not repeat bit for bit."""
+    return drop(x if norm is None else norm(x), keys)
+
+
+class Head(nn.Module):
+    """What stands between the final states and the tied token table: here, nothing."""
+
+    bias: Tensor | None
+
+    def __init__(self, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.bias = bias  # of the logits
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class MaskedHead(Head):
+    def __init__(self, network: NetworkSettings, vocab_size: int) -> None:
+        super().__init__(split_parameter(torch.zeros(vocab_size), 0))
+        self.dense = make_dense(network, network.hidden_size)
+        self.norm = Norm(network)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(F.gelu(self.dense(x)))
+
+
+def check_length(longest: int, positions: nn.Embedding) -> None:
+    if longest > positions.num_embeddings:
+        raise UserError(f"a sequence has {longest} tokens, and the model takes {positions.num_embeddings}. Shorten it.")
