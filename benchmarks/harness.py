@@ -125,7 +125,7 @@ def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Iterator[
     next(steps)
     first_step = time.perf_counter() - started
     warm_up = WARM_UP + (PLAIN_BATCHES if compiled and not is_ours else 0)
-    list(islice(steps, warm_up if on_gpu else 1))
+    list(islice(steps, warm_up if on_gpu or case.threads else 1))
 
     spans = []
     with torch.compiler.set_stance("fail_on_recompile" if is_ours else "default"):

@@ -11,9 +11,11 @@ _MSA = f"{_THIN} --num-attention-heads 2 --max-tokens 128 --max-length 16"
 _BERT = f"{_THIN} --num-attention-heads 2 --vocab-size 32 --seq-length 32 --micro-batch-size 4 --bert-no-binary-head"
 _AFT = f"{_THIN} --vocab-size 32 --seq-length 64 --micro-batch-size 2 --aft-bias-rank 4"
 
+_PLAIN_MSA = {"plain": partial(plain_steps, PlainMSA)}
 _case = partial(Case, compiled=(True,), threads=1)
 CASES = [
-    _case("host-msa", "cpu", "pretrain_msa", _MSA, make_random_samples, {"plain": partial(plain_steps, PlainMSA)}),
+    _case("host-msa", "cpu", "pretrain_msa", _MSA, make_random_samples, _PLAIN_MSA),
+    _case("host-msa-ragged", "cpu", "pretrain_msa", _MSA, partial(make_random_samples, ragged=True), _PLAIN_MSA),
     _case("host-bert", "cpu", "pretrain_bert", _BERT, text.sequences, {"plain": text.PLAIN_BERT}),
     _case("host-aft", "cpu", "pretrain_aft", _AFT, text.windows, {"plain": text.PLAIN_AFT}),
 ]

@@ -16,13 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megalite.kernels.replay import replayed
-from megalite.kernels.sequences import Padded, Sequences, make_runs
+from megalite.kernels.sequences import Sequences, make_runs
 from megalite.messages import notice
 from megalite.mpu.opaque import opaque
 from megalite.mpu.saved import Saved
 
 Backend = Literal["flash", "cpu", "sdpa"]
 Triple = tuple[Tensor, Tensor, Tensor]
+
+_cpu_kernel = torch._scaled_dot_product_flash_attention_for_cpu
+_cpu_backward_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def attention_reference(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -89,7 +92,7 @@ def _flash_attention(q: Tensor, k: Tensor, v: Tensor, runs: Tensor, dropout: flo
     mixed, log_sums, generator_state, *_ = torch.ops.aten._flash_attention_forward(
         q, k, v, *shape, dropout, is_causal=False, return_debug_mask=False
     )
-    return mixed.contiguous(), log_sums, generator_state
+    return mixed.contiguous(), log_sums.contiguous(), generator_state
 
 
 @opaque(_empty_gradients)
@@ -145,30 +148,23 @@ def _flash_works(device: torch.device, dtype: torch.dtype) -> bool:
 # The two backends that pad.
 
 
-def _heads_first(groups: Sequence[Padded]) -> list[Tensor]:
-    return [group.values.transpose(1, 2) for group in groups]
-
-
-def _key_mask(group: Padded) -> Tensor | None:
+def _key_mask(is_real: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     """What is added to the logits."""
-    if group.is_real is None:
-        return None
-    return group.is_real[:, None, None].to(group.values.dtype).log()
+    return None if is_real is None else is_real[:, None, None].to(dtype).log()
 
 
-def _unpad(sequences: Sequences, parts: Sequence[Tensor]) -> Tensor:
-    return sequences.unpad([part.transpose(1, 2) for part in parts]).contiguous()
+def _empty_cpu_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float))
 
 
-@opaque(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float))))
+@opaque(_empty_cpu_results)
 def _cpu_attention(q: Tensor, k: Tensor, v: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
     sequences = Sequences.of(runs, q.device)
     results = []
-    for groups in zip(*(sequences.pad(x) for x in (q, k, v)), strict=True):
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        results.append(kernel(*_heads_first(groups), attn_mask=_key_mask(groups[0])))
-    mixed, log_sums = zip(*results, strict=True)
-    return _unpad(sequences, mixed), _unpad(sequences, log_sums)
+    for is_real, *qkv in zip(sequences.masks, *map(sequences.pad_by_head, (q, k, v)), strict=True):
+        results.append(_cpu_kernel(*qkv, attn_mask=_key_mask(is_real, q.dtype)))
+    mixed, log_sums = map(sequences.unpad_by_head, zip(*results, strict=True))
+    return mixed, log_sums
 
 
 @opaque(_empty_gradients)
@@ -176,22 +172,20 @@ def _cpu_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, runs: Tensor, mixed: Tensor, log_sums: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     sequences = Sequences.of(runs, q.device)
+    groups = map(sequences.pad_by_head, (grad, q, k, v, mixed, log_sums))
     results = []
-    for groups in zip(*(sequences.pad(x) for x in (grad, q, k, v, mixed, log_sums)), strict=True):
-        own_grad, is_real = groups[0]
+    for is_real, own_grad, *saved in zip(sequences.masks, *groups, strict=True):
         if is_real is not None:
-            own_grad.mul_(is_real[..., None, None])  # a padded query must not add to its keys' gradients
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        results.append(kernel(*_heads_first(groups), 0.0, False, attn_mask=_key_mask(groups[0])))
-    dq, dk, dv = zip(*results, strict=True)
-    return _unpad(sequences, dq), _unpad(sequences, dk), _unpad(sequences, dv)
+            own_grad.mul_(is_real[:, None, :, None])  # a padded query must not add to its keys' gradients
+        results.append(_cpu_backward_kernel(own_grad, *saved, 0.0, False, attn_mask=_key_mask(is_real, q.dtype)))
+    dq, dk, dv = map(sequences.unpad_by_head, zip(*results, strict=True))
+    return dq, dk, dv
 
 
 @replayed
 def _sdpa(qkv: Sequence[Tensor], runs: Tensor, dropout: float) -> Tensor:
     sequences = Sequences.of(runs, qkv[0].device)
     results = []
-    for groups in zip(*(sequences.pad(x) for x in qkv), strict=True):
-        q, k, v = _heads_first(groups)
-        results.append(F.scaled_dot_product_attention(q, k, v, _key_mask(groups[0]), dropout))
-    return _unpad(sequences, results)
+    for is_real, q, k, v in zip(sequences.masks, *map(sequences.pad_by_head, qkv), strict=True):
+        results.append(F.scaled_dot_product_attention(q, k, v, _key_mask(is_real, q.dtype), dropout))
+    return sequences.unpad_by_head(results)

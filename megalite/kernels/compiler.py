@@ -14,8 +14,13 @@ from megalite.messages import notice
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Without this, LayerNorm's backward on CUDA gets guards on the number of tokens, and compiles again as that changes.
-INDUCTOR_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+INDUCTOR_OPTIONS = {
+    # Without this, LayerNorm's backward on CUDA gets guards on the number of tokens, and so compiles again.
+    "triton.mix_order_reduction_non_strict_mode": True,
+    # These repeat on the host, 80 times a layer, what the guards have checked. Our operators give contiguous results.
+    "size_asserts": False,
+    "alignment_asserts": False,
+}
 _GRAPHS_A_FUNCTION = 64  # training, evaluation, the last layer and frozen layers each have their own, for each model
 
 _enabled = False
@@ -54,14 +59,19 @@ def call_compiled(
 
     The first dimension of each tensor among the arguments, or in a dataclass among them, may change from call to call.
     """
+    return compiled_for(function, *arguments)(*arguments, **options)
+
+
+def compiled_for(function: Callable[Arguments, Result], *examples: object) -> Callable[Arguments, Result]:
+    """The same for many calls, such as one for each layer. Their tensors are the examples, or a call's result."""
     if not _enabled:
-        return function(*arguments, **options)
-    tensors = list(_tensors_in(arguments))
+        return function
+    tensors = list(_tensors_in(examples))
     if any(tensor.shape[0] < 2 for tensor in tensors):  # a size of 0 or 1 would get a graph of its own
-        return function(*arguments, **options)
+        return function
     for tensor in tensors:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return _compile(function)(*arguments, **options)
+    return _compile(function)
 
 
 @functools.cache

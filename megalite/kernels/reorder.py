@@ -27,7 +27,7 @@ class Reordering:
         places = np.full(tokens, NOWHERE)
         filled = np.flatnonzero(sources != NOWHERE)
         places[sources[filled]] = filled
-        arrays = sources.clip(min=0), sources == NOWHERE, places.clip(min=0), places == NOWHERE
+        arrays = np.maximum(sources, 0), sources == NOWHERE, np.maximum(places, 0), places == NOWHERE
         return cls(*(to_device(array, device) for array in arrays))
 
     def apply(self, x: Tensor) -> Tensor:

@@ -24,13 +24,6 @@ def make_runs(lengths: Iterable[int]) -> Tensor:
     return torch.tensor(pairs, dtype=torch.int64, device="cpu").flatten()
 
 
-class Padded(NamedTuple):
-    """Sequences of like lengths, padded to the longest."""
-
-    values: Tensor  # `[sequences, longest, ...]`
-    is_real: Tensor | None  # bool `[sequences, longest]`, or None where nothing is padded
-
-
 class _Groups(NamedTuple):
     tokens: Tensor  # the token in each padded slot
     slots: Tensor  # the slot of each token
@@ -73,18 +66,39 @@ class Sequences:
         """int32 `[sequences + 1]`: where each starts, and where the last ends."""
         return self._send(self.starts.astype(np.int32))
 
-    def pad(self, x: Tensor) -> list[Padded]:
-        """For kernels that need rectangles: `[tokens, ...]` as a few groups. The padding repeats real tokens."""
+    @property
+    def masks(self) -> Sequence[Tensor | None]:
+        """For each group of `pad`, bool `[sequences, longest]`: which slots are real. None where all are."""
+        return [None] if self.is_uniform else self._groups.masks
+
+    def pad(self, x: Tensor) -> list[Tensor]:
+        """For kernels that need rectangles: `[tokens, ...]` as a few groups of `[sequences, longest, ...]`.
+
+        A group has sequences of like lengths. The padding repeats real tokens.
+        """
         if self.is_uniform:
-            return [Padded(x.unflatten(0, (len(self), self.longest)), None)]
+            return [x.view(-1, self.longest, *x.shape[1:])]
         masks = self._groups.masks
         parts = x.index_select(0, self._groups.tokens).split([mask.numel() for mask in masks])
-        return [Padded(part.unflatten(0, mask.shape), mask) for part, mask in zip(parts, masks, strict=True)]
+        return [part.unflatten(0, mask.shape) for part, mask in zip(parts, masks, strict=True)]
 
     def unpad(self, parts: Sequence[Tensor]) -> Tensor:
         if self.is_uniform:
             return parts[0].flatten(0, 1)
         return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, self._groups.slots)
+
+    def pad_by_head(self, x: Tensor) -> list[Tensor]:
+        """The same for `[tokens, heads, ...]`, with each group as `[sequences, heads, longest, ...]`."""
+        if not self.is_uniform or torch.is_grad_enabled():
+            return [group.transpose(1, 2) for group in self.pad(x)]
+        # One view in place of two, since this runs nine times a layer.
+        tokens, heads, *sizes = x.shape
+        token, head, *strides = x.stride()
+        shape = tokens // self.longest, heads, self.longest, *sizes
+        return [x.as_strided(shape, (token * self.longest, head, token, *strides))]
+
+    def unpad_by_head(self, parts: Sequence[Tensor]) -> Tensor:
+        return self.unpad([part.transpose(1, 2) for part in parts]).contiguous()
 
     @functools.cached_property
     def _groups(self) -> _Groups:

@@ -5,7 +5,8 @@ The alignments lie end to end, each column by column. So once a head's channels 
 all the alignments share one `[heads, all columns, widest]` tensor, on which the compiler fuses the mask and softmax.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -101,25 +102,41 @@ class _Block(NamedTuple):
     rows: int
     depth: int
 
-    def matrix(self, x: Tensor) -> Tensor:
+    def matrix(self, x: Tensor, transposed: bool = False) -> Tensor:
         """Its `[heads, columns, rows * head size]` of a contiguous `[heads, places, head size]`."""
         heads, places, size = x.shape
-        shape = heads, self.columns, self.rows * size
-        return x.as_strided(shape, (places * size, self.rows * size, 1), x.storage_offset() + self.first_place * size)
+        width = self.rows * size
+        start = x.storage_offset() + self.first_place * size
+        if transposed:
+            return x.as_strided((heads, width, self.columns), (places * size, 1, width), start)
+        return x.as_strided((heads, self.columns, width), (places * size, width, 1), start)
 
-    def map(self, maps: Tensor) -> Tensor:
-        return maps[:, self.first_column : self.first_column + self.columns, : self.columns]
+    def map(self, maps: Tensor, transposed: bool = False) -> Tensor:
+        """Its `[heads, columns, columns]` of `[heads, all columns, widest]`."""
+        if maps.shape[1] == self.columns and not transposed:  # it is the only one
+            return maps
+        head, row, column = maps.stride()
+        strides = (head, column, row) if transposed else (head, row, column)
+        shape = maps.shape[0], self.columns, self.columns
+        return maps.as_strided(shape, strides, maps.storage_offset() + self.first_column * row)
 
     def scale(self, head_size: int) -> float:
         return (head_size * self.depth) ** -0.5
 
 
-def _blocks(sizes: Tensor) -> Iterator[_Block]:
+def _blocks(sizes: Tensor) -> list[_Block]:
+    return _lay_out_blocks(*sizes.tolist())
+
+
+@functools.lru_cache(maxsize=64)  # every layer asks again, six times
+def _lay_out_blocks(*sizes: int) -> list[_Block]:
+    blocks = []
     place = column = 0
-    for columns, rows, depth in sizes.view(-1, 3).tolist():
-        yield _Block(place, column, columns, rows, depth)
+    for columns, rows, depth in zip(sizes[::3], sizes[1::3], sizes[2::3], strict=True):
+        blocks.append(_Block(place, column, columns, rows, depth))
         place += columns * rows
         column += columns
+    return blocks
 
 
 @opaque(lambda a, b, sizes, scaled, columns, widest: a.new_empty(a.shape[0], columns, widest))
@@ -129,7 +146,7 @@ def _compare_columns(a: Tensor, b: Tensor, sizes: Tensor, scaled: bool, columns:
     maps = allocate(a.shape[0], columns, widest)
     for block in _blocks(sizes):
         scale = block.scale(a.shape[-1]) if scaled else 1.0
-        block.map(maps).baddbmm_(block.matrix(a), block.matrix(b).mT, beta=0, alpha=scale)
+        block.map(maps).baddbmm_(block.matrix(a), block.matrix(b, transposed=True), beta=0, alpha=scale)
     return maps
 
 
@@ -139,8 +156,7 @@ def _mix_columns(maps: Tensor, x: Tensor, sizes: Tensor, scaled: bool, transpose
     mixed = torch.empty_like(x)
     for block in _blocks(sizes):
         scale = block.scale(x.shape[-1]) if scaled else 1.0
-        own_map = block.map(maps).mT if transposed else block.map(maps)
-        block.matrix(mixed).baddbmm_(own_map, block.matrix(x), beta=0, alpha=scale)
+        block.matrix(mixed).baddbmm_(block.map(maps, transposed), block.matrix(x), beta=0, alpha=scale)
     return mixed
 
 

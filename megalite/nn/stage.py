@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megalite.config.args import Config, get_args, settings_of
 from megalite.config.settings import Settings
-from megalite.kernels.compiler import call_compiled
+from megalite.kernels.compiler import compiled_for
 from megalite.messages import UserError
 from megalite.mpu.grid import Axis, stage_place
 from megalite.mpu.random import keyed_weights, token_keys
@@ -92,13 +92,17 @@ class Stage(nn.Module):
 
     def run_layers(self, x: Tensor, context: Context, keep: Tensor | None = None) -> Tensor:
         """This stage's layers. Given `keep`, the last is called as `layer(x, context, keep)` and gives those tokens."""
-        run: Callable[..., Tensor] = _call_compiled_layer if self.compiles_layers else _call_layer
-        if self.settings.speed.recompute_activations and torch.is_grad_enabled():
-            run = functools.partial(checkpoint, run, use_reentrant=False)
         *layers, last_layer = self.layers.values()
+        run = self._prepare_call(x, context)
         for layer in layers:
             x = run(layer, x, context, None)
-        return run(last_layer, x, context, keep)
+        return self._prepare_call(x, context, keep)(last_layer, x, context, keep)
+
+    def _prepare_call(self, *inputs: object) -> Callable[..., Tensor]:
+        call = compiled_for(_call_layer, *inputs) if self.compiles_layers else _call_layer
+        if self.settings.speed.recompute_activations and torch.is_grad_enabled():
+            return functools.partial(checkpoint, call, use_reentrant=False)
+        return call
 
     def describe(self) -> "SavedModel":
         """What a checkpoint records of the model, to build it again and to refuse one that does not fit."""
@@ -112,10 +116,6 @@ class Stage(nn.Module):
     def parts_to_redraw(self, saved_task: Values) -> tuple[str, ...]:
         """The parts that fine-tuning must not take from a checkpoint of that task, although it has them."""
         return ()
-
-
-def _call_compiled_layer(layer: nn.Module, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
-    return call_compiled(_call_layer, layer, x, context, keep)
 
 
 def _call_layer(layer: nn.Module, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:

@@ -96,7 +96,8 @@ class Bucket:
 
     def collect(self) -> None:
         """Move the gradients that autograd made into the fp32 sums."""
-        ready = {place: one.grad for place, one in enumerate(self.parameters) if one.grad is not None}
+        delivered = [parameter.grad for parameter in self.parameters]
+        ready = {place: gradient for place, gradient in enumerate(delivered) if gradient is not None}
         gradients = list(ready.values())
         if self.is_stale and len(ready) < len(self.parameters):
             self.grads.zero_()

@@ -28,7 +28,7 @@ def chunked_aft(inputs: Sequence[Tensor], runs: Tensor, window: float) -> Tensor
     factors = (inputs[3], inputs[4]) if len(inputs) > 3 else None
     sequences = Sequences.of(runs, q.device)
     means = []
-    for (keys, _), (values, _) in zip(sequences.pad(k), sequences.pad(v), strict=True):
+    for keys, values in zip(sequences.pad(k), sequences.pad(v), strict=True):
         length = keys.shape[1]
         size = length if length <= max(_DENSE, window) else CHUNK
         weights = bias_blocks(factors, int(window), length, size, q.device).to(k.dtype)

@@ -5,8 +5,10 @@ sequences that lie end to end, and row attention needs no copy that depends on t
 rank holds only its own rows of each alignment.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -87,6 +89,5 @@ class AlignmentContext(Context):
 
 def _number_tokens(shapes: Shapes) -> list[np.ndarray]:
     """Arrays of those shapes, which count from 0 through all of them."""
-    sizes = [first * second for first, second in shapes]
-    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    bounds = pairwise(accumulate(map(math.prod, shapes), initial=0))
+    return [np.arange(start, stop).reshape(shape) for (start, stop), shape in zip(bounds, shapes, strict=True)]

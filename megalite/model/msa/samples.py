@@ -37,12 +37,14 @@ def pack_alignments(
     alignments: Sequence[np.ndarray], offsets: Sequence[int], shift: int, labels: Sequence[np.ndarray] | None = None
 ) -> Packed:
     """Beside `tokens` come their `positions` and `rows`."""
-    rows: list[np.ndarray] = []
+    rows = []
     positions = []
     for tokens, offset in zip(alignments, offsets, strict=True):
-        row_ids, column_ids = np.meshgrid(*map(np.arange, tokens.shape), indexing="ij")
-        rows.append(row_ids)
-        positions.append(shift + np.where(column_ids > 0, column_ids + offset, 0))
+        depth, width = tokens.shape
+        columns = np.arange(shift + offset, shift + offset + width)
+        columns[0] = shift  # [CLS]
+        rows.append(np.arange(depth).repeat(width))
+        positions.append(columns[None].repeat(depth, 0))
     return pack_tokens({"tokens": alignments, "positions": positions, "rows": rows}, labels)
 
 
