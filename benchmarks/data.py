@@ -45,7 +45,8 @@ def beside_biopython(folder: Path, scratch: Path) -> str:
         for path in folder.iterdir():
             [str(record.seq).translate(insertions) for record in SeqIO.parse(path, "fasta")]
 
-    names, flags = itertools.count(), ["preprocess", "--input", str(folder), "--workers", "1", "--output-prefix"]
+    names = itertools.count()
+    flags = ["preprocess", "--input", str(folder), "--workers", "1", "--output-prefix"]
 
     def preprocess(output: Path) -> None:
         megalite([*flags, str(output / f"set{next(names)}")])
@@ -74,7 +75,8 @@ def beside_biopython(folder: Path, scratch: Path) -> str:
 def scaling(folder: Path, scratch: Path) -> str:
     results = []
     for copies in (4, 40):
-        (corpus := scratch / f"corpus{copies}").mkdir()
+        corpus = scratch / f"corpus{copies}"
+        corpus.mkdir()
         for number in range(copies):
             (corpus / str(number)).symlink_to(folder)
         program = "import sys, time, megalite.cli.preprocess; start = time.time(); megalite.cli.main(sys.argv[1:])\n"
@@ -84,7 +86,8 @@ def scaling(folder: Path, scratch: Path) -> str:
         )
         peak = 0
         while job.poll() is None:  # its own memory, without the files that it maps
-            peak = max(peak, (memory := job.memory_info()).rss - getattr(memory, "shared", 0))
+            memory = job.memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
             time.sleep(0.02)
         took = float(job.stdout.read().split()[-1])
         results.append(f"{copies} copies in {took:.2f} s and {peak / 2**20:.0f} MiB")
@@ -93,7 +96,9 @@ def scaling(folder: Path, scratch: Path) -> str:
 
 def huge(scratch: Path) -> str:
     """Five thousand million tokens in a sparse file, of which the last 100 count up."""
-    items, length, prefix = 5000, 10**6, scratch / "huge"
+    items = 5000
+    length = 10**6
+    prefix = scratch / "huge"
     with prefix.with_suffix(".bin").open("wb") as file:
         file.seek(items * length - 100)
         file.write(bytes(range(100)))
@@ -119,7 +124,8 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name, "plain")).mkdir()
+        folder = Path(name, "plain")
+        folder.mkdir()
         for number, path in enumerate(sorted(Path(sys.argv[1]).rglob("*.a3m*"))):
             text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             (folder / f"{number}.a3m").write_bytes(text)

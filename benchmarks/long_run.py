@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -27,38 +28,43 @@ def train(flags: str, forward_step: Any) -> None:
 
 def pauses() -> str:
     """The paper's model on small samples, so that a step is short and any hold-up by the writer shows."""
-    steps: dict[bool, list[float]] = {False: [], True: []}
-    copies, paused, written, savers = list[float](), list[float](), list[float](), list[Saver]()
-    step, save, write = Trainer.start_step, Saver.save, Saver._write
+    steps: dict[bool, list[float]] = {False: [], True: []}  # by whether a write is under way
+    copies: list[float] = []
+    paused: list[float] = []
+    written: list[float] = []
+    savers: set[Saver] = set()
+    start_step = Trainer.start_step
+    save = Saver.save
+    write = Saver._write
 
     def timed(function: Any, times: list[float], *arguments: Any, **options: Any) -> Any:
-        start, result = time.perf_counter(), function(*arguments, **options)
-        times.append(time.perf_counter() - start)
+        started = time.perf_counter()
+        result = function(*arguments, **options)
+        times.append(time.perf_counter() - started)
         return result
 
     def timed_save(saver: Saver, held: Any, state: Any) -> None:
-        held, savers[:] = list(held), [saver]
+        def copy() -> list[Tensor]:
+            return [one.tensor.to("cpu", copy=True) for one in held]
+
+        held = list(held)
+        savers.add(saver)
         saver.wait()
-        [one.tensor.to("cpu", copy=True) for one in held]  # so that neither timing pays for fresh pages
-        timed(lambda: [one.tensor.to("cpu", copy=True) for one in held], copies)
+        copy()  # so that neither timing pays for fresh pages
+        timed(copy, copies)
         timed(save, paused, saver, held, state)
 
     def timed_step(*arguments: Any, **options: Any) -> Any:
-        writing = any(saver.thread.is_alive() for saver in savers if saver.thread)
-        return timed(step, steps[writing], *arguments, **options)
+        is_writing = any(saver.thread.is_alive() for saver in savers if saver.thread)
+        return timed(start_step, steps[is_writing], *arguments, **options)
 
     torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # a GPU's host has a core to spare for the writer
-    patches = (
-        (Trainer, "start_step", timed_step, step),
-        (Saver, "save", timed_save, save),
-        (Saver, "_write", lambda *arguments: timed(write, written, *arguments), write),
-    )
-    for owner, name, patch, _ in patches:
-        setattr(owner, name, patch)
     flags = "--preset paper --max-tokens 64 --max-length 32 --train-iters 45 --save-interval 15 --eval-iters 0"
-    train(flags, script.forward_step)
-    for owner, name, _, original in patches:
-        setattr(owner, name, original)
+    with (
+        mock.patch.object(Trainer, "start_step", timed_step),
+        mock.patch.multiple(Saver, save=timed_save, _write=lambda *arguments: timed(write, written, *arguments)),
+    ):
+        train(flags, script.forward_step)
     median = statistics.median
     return (
         f"a plain copy to host memory takes {median(copies):.2f} s, the pause for a save {median(paused):.2f} s, and "

@@ -59,7 +59,8 @@ def forward_step(data_iterator: Iterator[Any] | None, model: nn.Module, input_te
     if get_args().attention_save:
         Collector.append(get_tokenizer().detokenize(batch["raw_msa_sample"][0].tolist()))
 
-    first, last = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
+    first = mpu.is_pipeline_first_stage()
+    last = mpu.is_pipeline_last_stage()
     inputs = {"position_ids": batch["positions"]} if first or not last else {}
     if not last:
         return model(batch["text"] if first else input_tensor, **inputs)

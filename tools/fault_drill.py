@@ -3,7 +3,7 @@
     python tools/fault_drill.py --kills 50 [training flags]
 
 Each kill is a SIGKILL: to one rank (torchrun restarts the job), to torchrun alone, or to every process. It comes
-during start-up, during training or in the middle of a save. It needs psutil.
+during start-up, during training or in the middle of a save.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from megalite import read_history
 # ranks on 2 cores. They must not fork from torchrun itself, whose threads may hold a lock at that moment.
 TORCHRUN = (
     "import multiprocessing, torch.distributed.run as run; "
-    "multiprocessing.set_forkserver_preload(['torch._dynamo', 'torch.distributed.run', 'megalite.training.reports']); "
+    "multiprocessing.set_forkserver_preload(['torch._dynamo', 'torch.distributed.run', 'pretrain_msa']); "
     "run.main()"
 )
 FLAGS = (
@@ -33,7 +33,8 @@ FLAGS = (
     "--lr-decay-style constant --lr-warmup-iters 10 --log-interval 1 --save-interval 3 --keep-checkpoints 2 "
     "--eval-interval 7 --eval-iters 1 --device cpu"
 )
-ENDLESS, PATIENCE_SECONDS = 10**6, 300
+ENDLESS = 10**6
+PATIENCE_SECONDS = 300
 
 
 class Job:
@@ -43,7 +44,9 @@ class Job:
             f"--standalone --nproc_per_node={ranks} --max-restarts=1000 --start-method=forkserver --run-path".split()
         )
         command = [sys.executable, "-c", TORCHRUN, *launch, script, *flags, "--save", run, "--train-iters", iterations]
-        self.run, self.ranks, self.log = run, ranks, run.with_suffix(".log")
+        self.run = run
+        self.ranks = ranks
+        self.log = run.with_suffix(".log")
         with self.log.open("ab") as log:
             self.torchrun = psutil.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT)
         self.seen = {self.torchrun}
@@ -67,7 +70,8 @@ class Job:
     def kill(self, workers_too: bool = True) -> None:
         launcher = [self.torchrun]
         with suppress(psutil.NoSuchProcess):
-            for process in (launcher := [self.torchrun, *self.torchrun.children()]):
+            launcher += self.torchrun.children()
+            for process in launcher:
                 process.suspend()  # so that it starts no worker that we would miss
             self.workers()
         for process in self.seen if workers_too else launcher:
@@ -76,10 +80,11 @@ class Job:
 
     def wait_for_the_end(self) -> int:
         """torchrun's status, once every process of the job is gone."""
-        status, deadline = self.torchrun.wait(PATIENCE_SECONDS), time.monotonic() + 30
-        while left := [process.pid for process in self.seen if is_alive(process)]:
+        status = self.torchrun.wait(PATIENCE_SECONDS)
+        deadline = time.monotonic() + 30
+        while any(map(is_alive, self.seen)):
             if time.monotonic() > deadline:
-                sys.exit(f"processes were left behind: {left}")
+                sys.exit(f"processes were left behind: {[one.pid for one in self.seen if is_alive(one)]}")
             time.sleep(0.05)
         return status
 
@@ -91,19 +96,19 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def strike(job: Job, moment: str, victim: str, dice: random.Random) -> None:
+def strike(job: Job, moment: str, victim: str, generator: random.Random) -> None:
     job.wait_until(lambda: len(job.workers()) == job.ranks)
     if moment == "start-up":
-        time.sleep(dice.uniform(0.3, 1.5))
+        time.sleep(generator.uniform(0.3, 1.5))
     else:
-        steps = job.steps_logged() + dice.randint(1, 8)
+        steps = job.steps_logged() + generator.randint(1, 8)
         job.wait_until(lambda: job.steps_logged() >= steps)
         if moment == "a save":
             job.wait_until(lambda: any(job.run.glob("iter_*.partial")))
-        time.sleep(dice.uniform(0, 0.03 if moment == "a save" else 0.3))
+        time.sleep(generator.uniform(0, 0.03 if moment == "a save" else 0.3))
     workers = job.workers()
     if victim == "one rank":
-        dice.choice(workers).kill()
+        generator.choice(workers).kill()
         job.wait_until(lambda: not any(map(is_alive, workers)))
     else:
         job.kill(workers_too=victim == "the whole job")
@@ -121,15 +126,17 @@ def finish(run: Path, iterations: int, ranks: int, flags: list[str]) -> list[dic
     return [{k: v for k, v in line.items() if k not in ("tokens per second", "MFU")} for line in read_history(run)]
 
 
-def drill(folder: Path, kills: int, ranks: int, flags: list[str], dice: random.Random) -> str:
-    run, done, cut_saves = folder / "killed", Counter[str](), 0
+def drill(folder: Path, kills: int, ranks: int, flags: list[str], generator: random.Random) -> str:
+    run = folder / "killed"
+    done = Counter[str]()
+    cut_saves = 0
     job = Job(run, ENDLESS, ranks, flags)
     try:
         for number in range(kills):
-            moment = dice.choices(["start-up", "training", "a save"], [1, 3, 3])[0] if number else "a save"
+            moment = generator.choices(["start-up", "training", "a save"], [1, 3, 3])[0] if number else "a save"
             victim = ("one rank", "the whole job", "one rank", "the whole job", "torchrun")[number % 5]
             job = job if is_alive(job.torchrun) else Job(run, ENDLESS, ranks, flags)
-            strike(job, moment, victim, dice)
+            strike(job, moment, victim, generator)
             cut_saves += any(run.glob("iter_*.partial"))
             done.update([victim])
             print(f"kill {number + 1}: {victim}, during {moment}", flush=True)

@@ -30,6 +30,8 @@ SEEDS = {
     "g.jsonl": b'{"visits": [["E1", "I2"], ["x"]], "label": 1}\n{"visits": [[3]], "label": 0}\n',
     "h.csv": b'Title\nprompt;reply\n"a;""b";c\nd;e\n',
     "i.json": b'[{"prompt": "a", "reply": "b"},\n {"prompt": 1, "reply": null}]',
+    "b.a3m": b"#3,2\t1,1\n>101/4-6\nMKV--\n>102\n---LW\n>r\nMkKVLW\n",
+    "k.fasta": b">a TARGET=x SET=train\nMKV\n>b y test\nMK\n",
     "j.tsv": b'id\tsequence\tlabel\n1\tMKV\ta\n2\t"MK\tb\n',
 }
 BITS = [
@@ -54,7 +56,8 @@ BITS = [
 
 def sanitized(folder: Path, arguments: list[str]) -> int:
     """Build the helper with the sanitizers, and run this program again with it."""
-    root, library = Path(__file__).parent.parent, folder / "_helpers.so"
+    root = Path(__file__).parent.parent
+    library = folder / "_helpers.so"
     includes = [sysconfig.get_path("include"), importlib.import_module("pybind11").get_include()]
     flags = ["-std=c++17", "-O1", "-g", "-shared", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     subprocess.run(
@@ -69,25 +72,31 @@ def sanitized(folder: Path, arguments: list[str]) -> int:
     return subprocess.call([sys.executable, __file__, *arguments, "--helper", library], env=environment)
 
 
-def damaged(data: bytes, dice: random.Random) -> bytes:
-    for _ in range(dice.randint(1, 4)):
-        start = dice.randint(0, len(data))
-        stop = min(len(data), start + dice.choice([0, 1, 1, 8]))
-        part = data[dice.randint(0, len(data)) :][: dice.randint(0, 30)]
-        data = data[:start] + dice.choice([b"", dice.randbytes(stop - start), dice.choice(BITS), part]) + data[stop:]
+def damaged(data: bytes, generator: random.Random) -> bytes:
+    for _ in range(generator.randint(1, 4)):
+        start = generator.randint(0, len(data))
+        stop = min(len(data), start + generator.choice([0, 1, 1, 8]))
+        part = data[generator.randint(0, len(data)) :][: generator.randint(0, 30)]
+        data = (
+            data[:start]
+            + generator.choice([b"", generator.randbytes(stop - start), generator.choice(BITS), part])
+            + data[stop:]
+        )
     return data
 
 
-def packed(name: str, data: bytes, dice: random.Random) -> bytes:
-    if dice.random() < 0.9:
+def packed(name: str, data: bytes, generator: random.Random) -> bytes:
+    if generator.random() < 0.9:
         return data
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        (member := tarfile.TarInfo(name)).size = len(data)
+    buffer = io.BytesIO()
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
         archive.addfile(member, io.BytesIO(data))
-    return damaged(dice.choice([gzip.compress(data), buffer.getvalue()[:1536]]), dice)
+    return damaged(generator.choice([gzip.compress(data), buffer.getvalue()[:1536]]), generator)
 
 
-def fuzz(folder: Path, seconds: float, dice: random.Random) -> Counter[str]:
+def fuzz(folder: Path, seconds: float, generator: random.Random) -> Counter[str]:
     from megalite.cli import preprocess
     from megalite.config.groups import InputSettings
     from megalite.data.indexed import find_prefix, open_corpus
@@ -96,29 +105,36 @@ def fuzz(folder: Path, seconds: float, dice: random.Random) -> Counter[str]:
     from megalite.messages import UserError
     from megalite.native import native
 
-    def one(name: str) -> None:
-        (path := folder / name).write_bytes(packed(name, damaged(SEEDS[name], dice), dice))
-        if name > "e" and dice.random() < 0.3:
-            list(ExampleReader(InputSettings(), ColumnSettings(), labelled=dice.random() < 0.5).read([str(path)]))
+    def try_one(name: str) -> None:
+        path = folder / name
+        path.write_bytes(packed(name, damaged(SEEDS[name], generator), generator))
+        if name > "e" and generator.random() < 0.3:
+            list(ExampleReader(InputSettings(), ColumnSettings(), labelled=generator.random() < 0.5).read([str(path)]))
             return
         flags = {"tokenizer_type": "Character"} if name > "e" else {"tokenizer_type": "MSA", "max_identity": 0.9}
         preprocess.run(argparse.Namespace(input=[str(path)], output_prefix=folder / "set", workers=1, **flags))
         prefix = find_prefix(str(folder / "set")) or ""
         Path(prefix + ".json").unlink()  # as a bare pair from Megatron, which has no fingerprint
-        (file := Path(prefix + dice.choice([".idx", ".idx", ".bin"]))).write_bytes(damaged(file.read_bytes(), dice))
-        corpus, key = open_corpus(prefix), dice.getrandbits(64)
-        native.build_mapping(corpus.bounds.copy(), corpus.lengths.copy(), dice.randint(1, 9), dice.random() < 0.5)
+        file = Path(prefix + generator.choice([".idx", ".idx", ".bin"]))
+        file.write_bytes(damaged(file.read_bytes(), generator))
+        corpus = open_corpus(prefix)
+        key = generator.getrandbits(64)
+        native.build_mapping(
+            corpus.bounds.copy(), corpus.lengths.copy(), generator.randint(1, 9), generator.random() < 0.5
+        )
         with contextlib.suppress(ValueError):  # the datasets report these
-            tokens = native.pack_documents(corpus.tokens, dice.randrange(50), 20, 40)
-            native.mask_tokens(tokens, [dice.randrange(3) for _ in range(30)], [5], key, dice.random(), 1)
-            native.build_msa_sample(corpus[0], key, dice.randint(2, 9), 4, dice.randint(1, 30), True, 0.3)
+            tokens = native.pack_documents(corpus.tokens, generator.randrange(50), 20, 40)
+            native.mask_tokens(tokens, [generator.randrange(3) for _ in range(30)], [5], key, generator.random(), 1)
+            native.build_msa_sample(corpus[0], key, generator.randint(2, 9), 4, generator.randint(1, 30), True, 0.3)
 
-    outcomes, deadline = Counter[str](), time.monotonic() + seconds
+    outcomes = Counter[str]()
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         faulthandler.dump_traceback_later(10, exit=True)
+        name = generator.choice(list(SEEDS))
         try:
             with contextlib.redirect_stdout(io.StringIO()):
-                one(name := dice.choice(list(SEEDS)))
+                try_one(name)
             outcomes["read"] += 1
         except UserError:
             outcomes["refused"] += 1
@@ -138,7 +154,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if args.helper is None:
             sys.exit(sanitized(Path(folder), sys.argv[1:]))
-        if args.helper != "installed" and (spec := importlib.util.spec_from_file_location("_helpers", args.helper)):
+        spec = importlib.util.spec_from_file_location("_helpers", args.helper)
+        if spec:  # "installed" is no file, and has none
             sys.modules["megalite._helpers"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["megalite._helpers"])  # type: ignore[union-attr]
         outcomes = fuzz(Path(folder), 60 * args.minutes, random.Random(args.seed))
