@@ -3,7 +3,7 @@ SYSTEM_PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 
-.PHONY: run install test lint bench gpu-check clean
+.PHONY: run install test lint bench wheels gpu-check clean
 
 run: install  ## train a tiny model on generated alignments; a second call resumes
 	$(BIN)/python pretrain_msa.py --save runs/first
@@ -27,7 +27,12 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks
 
-# Uses the machine's own PyTorch, pybind11 and pytest, and needs no network. The peers are timed where installed.
+# The one dependency that GPU images tend to lack. Run this where there is a network, and copy .whl along.
+wheels: install
+	$(BIN)/python -m pip download --no-deps --dest .whl xopen
+
+# Uses the machine's own packages and those in .whl, and needs no network. The peers are timed where installed.
+gpu-check: export PYTHONPATH := $(PYTHONPATH):$(abspath $(firstword $(wildcard .whl/xopen-*.whl)))
 gpu-check:
 	$(SYSTEM_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
 	$(SYSTEM_PYTHON) setup.py -q build_ext --inplace
