@@ -27,13 +27,15 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks
 
-# The one dependency that GPU images tend to lack. Run this where there is a network, and copy .whl along.
+# What GPU images tend to lack, for their Python. Run this where there is a network, and copy .whl along.
+GPU_PYTHON ?= 3.12
 wheels: install
-	$(BIN)/python -m pip download --no-deps --dest .whl xopen
+	$(BIN)/python -m pip download --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) --dest .whl xopen backports.zstd
 
 # Uses the machine's own packages and those in .whl, and needs no network. The peers are timed where installed.
-gpu-check: export PYTHONPATH := $(PYTHONPATH):$(abspath $(firstword $(wildcard .whl/xopen-*.whl)))
+gpu-check: export PYTHONPATH := $(abspath build/site):$(PYTHONPATH)
 gpu-check:
+	test ! -d .whl || $(SYSTEM_PYTHON) -m pip install -q --no-index --no-deps --upgrade --target build/site .whl/*.whl
 	$(SYSTEM_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a GPU')"
 	$(SYSTEM_PYTHON) setup.py -q build_ext --inplace
 	$(SYSTEM_PYTHON) -m pytest -m gpu -q; status=$$?; $(SYSTEM_PYTHON) -m benchmarks --minutes 2 && exit $$status
