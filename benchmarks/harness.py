@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from megalite.config.args import Config, set_args
 from megalite.config.command_line import parse_command_line
 from megalite.config.settings import Settings
 from megalite.data.loader import batch_ranges
@@ -27,8 +26,7 @@ from megalite.kernels.device import DTYPES, measure_matmul_flops, peak_flops, re
 from megalite.tokenizer.lists import NullTokenizer
 from megalite.training.job import join_job
 from megalite.training.profile import list_largest
-from megalite.training.speed import PLAIN_BATCHES, take_plain_steps, take_steps
-from megalite.training.trainer import Trainer, build_chunks
+from megalite.training.speed import PLAIN_BATCHES, make_trainer, take_plain_steps, take_steps
 
 WARM_UP = 4  # steps on a GPU; a compiled peer also sees each of its batches once
 SPANS = 15
@@ -165,12 +163,6 @@ def settle(script: str, flags: list[str]) -> Settings:
     settings = join_job(parse_command_line(flags, None, import_module(script).DEFAULTS))
     size = (settings.tokenizing.vocab_size or 30522) - 4  # the special tokens are added
     return settings.replace(tokenizer=NullTokenizer({"type": "NullTokenizer", "size": size}))
-
-
-def make_trainer(script: str, settings: Settings) -> Trainer:
-    functions = import_module(script)
-    set_args(Config.of(settings))
-    return Trainer(settings, build_chunks(functions.model_provider, settings), functions.forward_step)
 
 
 def our_steps(script: str, settings: Settings, samples: Samples) -> Iterator[Work]:

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import text
-from benchmarks.harness import make_trainer, settle
+from benchmarks.harness import settle
 from megalite.config import Settings
 from megalite.data.loader import batch_ranges
 from megalite.data.samples import Samples
@@ -24,6 +24,7 @@ from megalite.messages import print_rank_0
 from megalite.model.msa.plain import make_random_samples
 from megalite.model.msa.settings import MSASettings
 from megalite.mpu.grid import get_grid
+from megalite.training.speed import make_trainer
 
 _DATA: dict[str, Callable[[Settings], Samples]] = {
     "pretrain_msa": make_random_samples,

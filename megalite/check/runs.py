@@ -29,8 +29,7 @@ from megalite.mpu.grid import Grid, alone, get_grid
 from megalite.specs import ModelSpec, built_in_specs
 from megalite.training.job import join_job
 from megalite.training.pretraining import Script, run_script
-from megalite.training.speed import take_plain_steps, take_steps
-from megalite.training.trainer import Trainer, build_chunks
+from megalite.training.speed import make_trainer, take_plain_steps, take_steps
 
 _STEPS = 3
 _SMALL = "--num-layers 4 --hidden-size 32 --train-iters 4 --lr 1e-3 --eval-iters 0 --log-interval 1 --num-workers 0"
@@ -102,7 +101,9 @@ class Runs:
             settings = _settle_alone(parse_command_line(flags.split(), None, {"model_type": spec.kind}, world_size=1))
             samples = spec.yardstick.make_samples(settings)
             samples.packed = True
-            ours = _measure_rate(step.totals["tokens"] for step in take_steps(_make_trainer(spec, settings), samples))
+            ours = _measure_rate(
+                step.totals["tokens"] for step in take_steps(make_trainer(spec.script, settings), samples)
+            )
             model = spec.yardstick.make_model(settings)
             plain = _measure_rate(take_plain_steps(model, settings, samples, bool(settings.speed.compile)))
         return f"{ours:,.0f} tokens a second, {ours / plain:.2f} times the plain model's {plain:,.0f} ({flags})"
@@ -160,18 +161,12 @@ def _settle_alone(settings: Settings) -> Settings:
     return settings.replace(device=device.type)
 
 
-def _make_trainer(spec: ModelSpec, settings: Settings) -> Trainer:
-    module = import_module(spec.script)
-    set_args(Config.of(settings))
-    return Trainer(settings, build_chunks(module.model_provider, settings), module.forward_step)
-
-
 def _train(spec: ModelSpec, settings: Settings) -> np.ndarray:
     """Each step's first loss, and its gradient norm."""
     args = Config.of(settings)
     set_args(args)
     dataset: Dataset = import_module(spec.script).train_valid_test_datasets_provider([0, 0, 0])[0]
-    steps = islice(take_steps(_make_trainer(spec, args.freeze()), dataset), _STEPS)
+    steps = islice(take_steps(make_trainer(spec.script, args.freeze()), dataset), _STEPS)
     return np.array([[next(iter(step.metrics.values())), step.update.grad_norm] for step in steps])
 
 

@@ -121,10 +121,12 @@ def read_sequences(source: Input, settings: InputSettings) -> Records:
     """Proteins, from FASTA, from a table's column `sequence`, or one a line. A FASTA record's name is its header."""
     if has_typed_rows(source) or is_table(source):
         records = _read_sequence_column(source, settings)
-    elif is_fasta(source) or not re.search(r"(?m)^\s*>", head_text(source)):
-        records = _read_fasta(source, settings) if is_fasta(source) else _read_sequence_lines(source, settings)
-    else:
+    elif is_fasta(source):
+        records = _read_fasta(source, settings)
+    elif re.search(r"(?m)^\s*>", head_text(source)):
         raise UserError(f"{source.path}, line 1: FASTA starts with a >name line. Add one.")
+    else:
+        records = _read_sequence_lines(source, settings)
     return map_entries(_clean_sequence, records)
 
 

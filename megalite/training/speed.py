@@ -1,19 +1,28 @@
 """Whole training steps as iterators, to be timed: ours, and those of a plain PyTorch model."""
 
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from itertools import cycle, islice
 
 import torch
 from torch import Tensor, nn
 
-from megalite.config import Settings
+from megalite.config.args import Config, set_args
+from megalite.config.settings import Settings
 from megalite.data.loader import Dataset, batch_ranges
 from megalite.data.samples import Packed, Samples
 from megalite.kernels.device import DTYPES
 from megalite.mpu.grid import get_grid
-from megalite.training.trainer import Step, Trainer
+from megalite.training.trainer import Step, Trainer, build_chunks
 
 PLAIN_BATCHES = 24  # built beforehand, so the plain model pays nothing for its data
+
+
+def make_trainer(script: str, settings: Settings) -> Trainer:
+    """From the module of a training script, outside `pretrain`."""
+    module = import_module(script)
+    set_args(Config.of(settings))
+    return Trainer(settings, build_chunks(module.model_provider, settings), module.forward_step)
 
 
 def take_steps(trainer: Trainer, dataset: Dataset) -> Iterator[Step]:

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import harness
-from benchmarks.harness import make_trainer
 from megalite.config import Config
 from megalite.config.args import set_args
 from megalite.config.command_line import parse_command_line
@@ -22,8 +20,9 @@ from megalite.model.aft import network as aft_network
 from megalite.mpu import data
 from megalite.mpu.grid import Grid, alone
 from megalite.nn import token_stage
+from megalite.training import speed
 from megalite.training.job import join_job
-from megalite.training.speed import take_steps
+from megalite.training.speed import make_trainer, take_steps
 from megalite.training.trainer import build_chunks
 from tests.jobs import Job, curve, train
 
@@ -87,7 +86,7 @@ def step_on_a_device_with_no_values(model, flags):
     aft_network.has_fused_kernel = lambda _: True
     fused._Launcher.launch = lambda *_, **__: None
     torch._fused_adamw_ = lambda *_, **__: None  # these two have no `meta` form; on a GPU they read nothing back
-    harness.build_chunks = lambda *arguments: build_chunks(*arguments).to("meta")
+    speed.build_chunks = lambda *arguments: build_chunks(*arguments).to("meta")
     with alone(Grid(torch.device("meta"))):
         trainer, dataset = prepare(model, parse(model, flags.replace("--fp32", "")))
         batches = trainer.batches(dataset, batch_ranges(0, 4))
