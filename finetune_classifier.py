@@ -11,7 +11,7 @@ from megalite.data.splits import Splits
 from megalite.model import ClassifierStage
 from megalite.model.finetune.datasets import build_datasets
 from megalite.model.finetune.reports import ClassifierReports
-from megalite.training import Result, Sums, pretrain
+from megalite.training import Callback, Result, Sums, pretrain
 
 DEFAULTS = {"model_type": "classifier", "epochs": 3, "lr": 1e-4, "seq_length": 512, "split": "9,1"}
 
@@ -40,6 +40,10 @@ def forward_step(data_iterator: Iterator[Packed], model: ClassifierStage, input_
     return Sums({"loss": losses.sum()}, {"accuracy": hits}, outputs=logits.softmax(1))
 
 
+def make_callbacks() -> list[Callback]:
+    return [ClassifierReports()]
+
+
 def main(argv: list[str] | None = None) -> Result:
     return pretrain(
         train_valid_test_datasets_provider,
@@ -47,7 +51,7 @@ def main(argv: list[str] | None = None) -> Result:
         forward_step,
         args_defaults=DEFAULTS,
         argv=argv,
-        callbacks=[ClassifierReports()],
+        callbacks=make_callbacks(),
     )
 
 

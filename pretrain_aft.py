@@ -10,7 +10,7 @@ from megalite.data.splits import Splits
 from megalite.model import AFTStage
 from megalite.model.aft.datasets import build_datasets
 from megalite.model.aft.reports import SampleReplies
-from megalite.training import Result, Sums, pretrain
+from megalite.training import Callback, Result, Sums, pretrain
 
 DEFAULTS = {"model_type": "aft"}
 
@@ -36,6 +36,10 @@ def forward_step(data_iterator: Iterator[Packed], model: AFTStage, input_tensor:
     return Sums({"lm loss": losses.sum()}, {"accuracy": hits.sum()})
 
 
+def make_callbacks() -> list[Callback]:
+    return [SampleReplies()]
+
+
 def main(argv: list[str] | None = None) -> Result:
     return pretrain(
         train_valid_test_datasets_provider,
@@ -43,7 +47,7 @@ def main(argv: list[str] | None = None) -> Result:
         forward_step,
         args_defaults=DEFAULTS,
         argv=argv,
-        callbacks=[SampleReplies()],
+        callbacks=make_callbacks(),
     )
 
 

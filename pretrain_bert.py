@@ -10,7 +10,7 @@ from megalite.data.samples import Packed
 from megalite.data.splits import Splits
 from megalite.model import BertStage
 from megalite.model.bert.datasets import build_datasets
-from megalite.training import Result, Sums, pretrain
+from megalite.training import Callback, Result, Sums, pretrain
 
 DEFAULTS = {"model_type": "bert", "lr": 1e-3}
 
@@ -40,8 +40,19 @@ def forward_step(data_iterator: Iterator[Packed], model: BertStage, input_tensor
     return sums
 
 
+def make_callbacks() -> list[Callback]:
+    return []
+
+
 def main(argv: list[str] | None = None) -> Result:
-    return pretrain(train_valid_test_datasets_provider, model_provider, forward_step, args_defaults=DEFAULTS, argv=argv)
+    return pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        forward_step,
+        args_defaults=DEFAULTS,
+        argv=argv,
+        callbacks=make_callbacks(),
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Pretrain an MSA Transformer. `python pretrain_msa.py --help` lists the flags; docs/api.md explains the functions."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from torch import Tensor
 
@@ -9,10 +8,10 @@ from megalite import get_args, mpu
 from megalite.data.samples import Packed
 from megalite.data.splits import Splits
 from megalite.model import MSAStage
-from megalite.model.msa.collector import Collector
+from megalite.model.msa.collector import DumpAttention
 from megalite.model.msa.datasets import build_datasets
 from megalite.model.msa.reports import ContactReports
-from megalite.training import Result, Sums, pretrain
+from megalite.training import Callback, Result, Sums, pretrain
 
 DEFAULTS = {"model_type": "msa"}
 
@@ -36,18 +35,19 @@ def forward_step(data_iterator: Iterator[Packed], model: MSAStage, input_tensor:
     return Sums(losses={"lm loss": losses.sum()}, metrics={"masked accuracy": hits.sum()})
 
 
+def make_callbacks() -> list[Callback]:
+    return [ContactReports(), DumpAttention()]
+
+
 def main(argv: list[str] | None = None) -> Result:
-    result = pretrain(
+    return pretrain(
         train_valid_test_datasets_provider,
         model_provider,
         forward_step,
         args_defaults=DEFAULTS,
         argv=argv,
-        callbacks=[ContactReports()],
+        callbacks=make_callbacks(),
     )
-    if get_args().attention_save:
-        Collector.dump(Path(get_args().save or ".", "attention"))
-    return result
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from megalite.config.settings import Settings
 from megalite.data.loader import batch_ranges
 from megalite.data.samples import MegatronSample, Samples
 from megalite.kernels.device import DTYPES, measure_matmul_flops, peak_flops, read_clock
+from megalite.specs import find_spec
 from megalite.tokenizer.lists import NullTokenizer
 from megalite.training.job import join_job
 from megalite.training.profile import list_largest
@@ -161,6 +162,9 @@ def _time_span(steps: Iterator[Work], device: torch.device, seconds: float) -> t
 def settle(script: str, flags: list[str]) -> Settings:
     """The tokenizer is one of `--vocab-size` ids, for the models that take any."""
     settings = join_job(parse_command_line(flags, None, import_module(script).DEFAULTS))
+    spec = find_spec(settings.model_type)
+    if spec and spec.tokenizer_type:
+        return settings
     size = (settings.tokenizing.vocab_size or 30522) - 4  # the special tokens are added
     return settings.replace(tokenizer=NullTokenizer({"type": "NullTokenizer", "size": size}))
 
@@ -182,7 +186,7 @@ def library_steps(
     device = settings.layout.device
     model = make_model(settings).to(device).train()
     batches = []
-    for indices in islice(batch_ranges(0, settings.length.global_batch_size), PLAIN_BATCHES):
+    for indices in islice(batch_ranges(settings.length), PLAIN_BATCHES):
         inputs = [torch.as_tensor(array).to(device) for array in collate([samples[index] for index in indices])]
         batches.append((inputs, samples.pack([samples.make_sample(index) for index in indices]).num_tokens))
     optimizer = torch.optim.AdamW(model.parameters(), settings.optimizer.lr, fused=True)

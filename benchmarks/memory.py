@@ -65,7 +65,7 @@ def step_of(script: str, flags: list[str]) -> tuple[Settings, Callable[[], objec
     samples = _DATA[script](settings)
     samples.packed = True
     trainer = make_trainer(script, settings)
-    batches = trainer.batches(samples, batch_ranges(0, settings.length.global_batch_size))
+    batches = trainer.batches(samples, batch_ranges(settings.length))
     return settings, lambda: trainer.finish_step(trainer.start_step(1, samples, batches))
 
 

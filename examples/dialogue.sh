@@ -3,6 +3,5 @@
 set -euo pipefail
 folder=${3:?usage: dialogue.sh PROMPTS REPLIES FOLDER}
 megalite preprocess --input "$1" --replies "$2" --output-prefix "$folder/data" --vocab-size 2000
-python -m pretrain_aft --preset dialogue --data-path "$folder/data" --split 95,5 --save "$folder/run" \
-  --epochs 8 --sample-interval 100 "${@:4}"
+python -m pretrain_aft --config "$(dirname "$0")/dialogue.yaml" --data-path "$folder/data" --save "$folder/run" "${@:4}"
 echo "chat with it: megalite generate $folder/run --top-p 0.9"

@@ -5,5 +5,4 @@ set -euo pipefail
 exec "$(dirname "$0")/launch.sh" --nnodes="${NODES:?}" --node-rank="${RANK_OF_NODE:-${SLURM_NODEID:?set RANK_OF_NODE}}" \
   --master-addr="${FIRST_NODE:?}" --master-port="${PORT:-29500}" --nproc_per_node="${GPUS:-8}" -m pretrain_msa \
   --data-path "${1:?usage: many_nodes.sh DATA RUN_FOLDER}" --save "${2:?usage: many_nodes.sh DATA RUN_FOLDER}" \
-  --preset 1b --msa-shuffle --global-batch-size 512 --train-iters 100000 --use-distributed-optimizer \
-  --keep-checkpoints 3 "${@:3}"
+  --config "$(dirname "$0")/large_msa.yaml" --preset 1b "${@:3}"

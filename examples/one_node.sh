@@ -3,5 +3,4 @@
 set -euo pipefail
 exec "$(dirname "$0")/launch.sh" --standalone --nproc_per_node="${GPUS:-8}" -m pretrain_msa \
   --data-path "${1:?usage: one_node.sh DATA RUN_FOLDER}" --save "${2:?usage: one_node.sh DATA RUN_FOLDER}" \
-  --preset paper --msa-shuffle --global-batch-size 512 --train-iters 100000 --use-distributed-optimizer \
-  --keep-checkpoints 3 "${@:3}"
+  --config "$(dirname "$0")/large_msa.yaml" "${@:3}"

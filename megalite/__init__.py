@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from megalite.messages import UserError, print_rank_0
     from megalite.metrics import read_history
     from megalite.specs import ModelSpec, register_model
+    from megalite.training.from_python import train
     from megalite.training.timers import get_timers
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "read_alignment",
     "read_history",
     "register_model",
+    "train",
 ]
 
 __getattr__ = load_on_use(
@@ -49,5 +51,6 @@ __getattr__ = load_on_use(
         "read_alignment": "megalite.formats.alignments",
         "read_history": "megalite.metrics",
         "register_model": "megalite.specs",
+        "train": "megalite.training.from_python",
     },
 )

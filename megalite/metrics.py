@@ -38,5 +38,9 @@ def metrics_in(line: Line) -> dict[str, float | None]:
     return {name: value for name, value in line.items() if name not in ("iteration", "split")}
 
 
+def is_lower_better(name: str) -> bool:
+    return any(word in name.lower() for word in ("loss", "rmse", "error", "perplexity"))
+
+
 def format_metric(name: str, value: float | None) -> str:
     return "undefined" if value is None else format(value, _FORMATS.get(name, ".4f"))

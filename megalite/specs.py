@@ -47,6 +47,7 @@ class ModelSpec:
     without: Collection[str] = ()  # shared settings that its script has no flag for
     hidden: Collection[str] = ()  # those that it takes only for the sake of Megatron's command lines
     presets: Mapping[str, Values] = field(default_factory=dict)
+    modern: Callable[[Values], Values] | None = None  # what --modern sets, from the model's size
     derive: Callable[[Values], Values] = lambda values: {}  # defaults that depend on other settings
     imply: Callable[[Values], Values] = lambda values: {}  # what one of its flags forces on others
 
@@ -56,7 +57,7 @@ class ModelSpec:
     yardstick: Yardstick | None = None
     fine_tunes: Collection[str] = ()  # the other kinds of model whose weights it can start from
     task_of_format_1: Values = field(default_factory=dict)  # what those checkpoints imply, and later ones record
-    result_is_best: bool = False  # a run's result is its best checkpoint by validation, not its last
+    best_by: "Callable[[Settings], str] | None" = None  # the validation metric, if the best checkpoint is the result
 
     @property
     def kind(self) -> str:

@@ -53,12 +53,12 @@ def alignments(tmp_path_factory):
 def small_msa(alignments):
     """The flags of a model that takes a step in a few milliseconds."""
     return (
-        f"--data-path {alignments} --split 14,7,2 --num-layers 4 --hidden-size 16 --max-tokens 128 --max-length 20 "
+        f"--data-path {alignments} --split 14,7,2 --num-layers 2 --hidden-size 16 --max-tokens 128 --max-length 20 "
         "--msa-shuffle --global-batch-size 4 --train-iters 12 --log-interval 1 --fp32 --no-compile"
     )
 
 
-_SMALL = "--num-layers 4 --hidden-size 16 --global-batch-size 4 --train-iters 12 --log-interval 1 --fp32 --no-compile"
+_SMALL = "--num-layers 2 --hidden-size 16 --global-batch-size 4 --train-iters 12 --log-interval 1 --fp32 --no-compile"
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import pytest
 from megalite import load_model, read_alignment, specs
 from megalite.cli import main
 from megalite.data.generated import generated_text
-from tests.jobs import ENVIRONMENT, ROOT, Job, curve, run_script, train
+from tests.jobs import ROOT, Job, curve, run_script, train
 
 SIZE = "--num-layers 4 --hidden-size 16"
 SHORT = "--global-batch-size 8 --micro-batch-size 1 --eval-iters 1 --device cpu"
@@ -78,6 +78,8 @@ def workplace(user_files, monkeypatch, tmp_path):
 
 def tiny(words):
     length = "--epochs 1" if "--epochs" in words or "finetune_classifier.py" in words else "--train-iters 2"
+    if "--max-tokens" not in words and "pretrain_msa.py" in words:
+        length += " --max-tokens 256"
     heads = "--num-attention-heads 4" * ("pretrain_aft.py" not in words)
     return f"{SHORT} {length} {'' if {'--load', '--pretrained'} & set(words) else f'{SIZE} {heads}'}".split()
 
@@ -115,9 +117,20 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_script_runs(name, workplace):
+def test_an_example_script_runs(name, workplace, megalite, tmp_path):
+    """Stand-ins note the script's commands, which then run in processes that have PyTorch imported already."""
+    for program in ("python", "torchrun", "megalite"):
+        (tmp_path / program).write_text(f'#!/bin/bash\necho {program} "${{@@Q}}" >> {tmp_path}/commands\n')
+        (tmp_path / program).chmod(0o755)
     command = [ROOT / "examples" / name, *EXAMPLES[name][0].split(), "--device", "cpu"]
-    subprocess.run(command, check=True, env=os.environ | ENVIRONMENT, stdin=subprocess.DEVNULL)
+    subprocess.run(command, check=True, env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    for program, *words in map(shlex.split, (tmp_path / "commands").read_text().splitlines()):
+        if program == "megalite":
+            megalite(*words)
+            continue
+        launch, (module, *flags) = words[: words.index("-m")], words[words.index("-m") + 1 :]
+        ranks = int(launch[-1].removeprefix("--nproc_per_node=")) if program == "torchrun" else 1
+        Job(ranks, run_script, f"{module}.py", flags, partial(os.chdir, workplace)).succeeds()
     assert (workplace / EXAMPLES[name][1]).exists()
 
 

@@ -6,7 +6,7 @@ import re
 from megalite.specs import built_in_specs
 from tests.jobs import ROOT
 
-RE_EXPORTS = r"data/\w+_dataset\.py|training/reports\.py|inference/__init__\.py"
+RE_EXPORTS = r"data/\w+_dataset\.py|data/dataset_utils\.py|training/reports\.py|inference/__init__\.py"
 
 
 def test_no_code_outside_the_models_names_one():

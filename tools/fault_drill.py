@@ -25,7 +25,7 @@ from megalite import read_history
 # ranks on 2 cores. They must not fork from torchrun itself, whose threads may hold a lock at that moment.
 TORCHRUN = (
     "import multiprocessing, torch.distributed.run as run; "
-    "multiprocessing.set_forkserver_preload(['torch._dynamo', 'torch.distributed.run', 'pretrain_msa']); "
+    "multiprocessing.set_forkserver_preload(['torch.distributed.run', 'pretrain_msa']); "
     "run.main()"
 )
 FLAGS = (

@@ -60,9 +60,8 @@ def check_collectives() -> str:
     for name, (result, expected) in results.items():
         expect(torch.allclose(result, expected), f"{name} gives wrong numbers.")
     bus_bytes = 2 * payload.nbytes * (world.size - 1) / world.size
-    return (
-        f"all five are right; all-reduce bus bandwidth {bus_bytes / seconds / 1e9:.2f} GB/s" if world.rank == 0 else ""
-    )
+    finding = f"all five are right; all-reduce bus bandwidth {bus_bytes / seconds / 1e9:.2f} GB/s"
+    return finding if world.rank == 0 else ""
 
 
 def check_sends() -> str:

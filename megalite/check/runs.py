@@ -79,8 +79,7 @@ class Runs:
         spec = built_in_specs()[0]
         layouts = self._list_layouts(spec)
         expected = self._run_alone(spec, _EXACT)[:, 0]
-        module = import_module(spec.script)
-        script = Script(module.train_valid_test_datasets_provider, module.model_provider, module.forward_step)
+        script = Script.of(import_module(spec.script))
         with self._shared_folder() as folder, _quietly():
             for flags in (f"{layouts[-1]} --exit-interval 2", layouts[0]):
                 settings = self._parse(spec, f"{_EXACT} {flags}", self.ranks)

@@ -16,12 +16,13 @@ from megalite.checkpoint.folder import Checkpoint
 from megalite.checkpoint.saver import write_checkpoint
 from megalite.checkpoint.state import SavedModel, SavedState
 from megalite.checkpoint.tensors import TensorReader
+from megalite.config.flags import flag_name
 from megalite.config.settings import Settings, resolve
 from megalite.messages import UserError
 from megalite.mpu.grid import Axis, alone
 from megalite.mpu.shards import Held, Shard
 from megalite.nn.stage import Stage
-from megalite.specs import all_specs
+from megalite.specs import Values, all_specs
 
 Weights = dict[str, Tensor]
 
@@ -42,6 +43,20 @@ class Converter(ABC):
     def explain_no_export(self, model: SavedModel) -> str | None:
         """Why the other library's format cannot hold this model, if it cannot."""
         return None
+
+
+def name_blocks(flags: Values, lacking: Mapping[str, object]) -> str | None:
+    """The flags with which a model has blocks that another format lacks. `lacking` has their values."""
+    used = [(name, value) for name, value in lacking.items() if flags.get(name) == value]
+    return (
+        " or ".join(flag_name(name) if value is True else f"{flag_name(name)} {value}" for name, value in used) or None
+    )
+
+
+def with_zero_biases(weights: Weights) -> Weights:
+    """For a format in which each linear map of a layer has a bias."""
+    maps = {name: weight for name, weight in weights.items() if name.startswith("layers.") and weight.ndim == 2}
+    return {name.replace(".weight", ".bias"): torch.zeros(len(weight)) for name, weight in maps.items()} | weights
 
 
 def import_model(source: str, run: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megalite.checkpoint.manifest import MANIFEST, STATE, find_damage
 from megalite.checkpoint.state import SavedState
+from megalite.config.settings import default_values
 from megalite.files import partial_name, write_file, writing
 from megalite.messages import UserError, notice
 from megalite.mpu.grid import Axis
@@ -88,7 +89,7 @@ def require_checkpoint(run: Path, ranks: Axis) -> Checkpoint:
 def require_result(run: Path, ranks: Axis) -> Checkpoint:
     """The checkpoint that stands for a run: the newest or, for some kinds of model, the one that validation picked."""
     newest = require_checkpoint(run, ranks)
-    if newest.path == run or not (newest.spec and newest.spec.result_is_best):
+    if newest.path == run or not (newest.spec and newest.spec.best_by):
         return newest
     best = newest.state.get("progress", {}).get("best") or 0
     with suppress(OSError, ValueError):  # a checkpoint that was passed over may have been better still
@@ -115,7 +116,10 @@ def _open(path: Path) -> Checkpoint:
         raise UserError(f"{path} has format {state['version']}; this megalite reads {FORMAT_VERSION}. Upgrade.")
     spec = find_spec(state["model"]["kind"])
     if state["version"] == 1 and spec:
-        state["model"]["task"] = {**spec.task_of_format_1, **state["model"]["task"]}
+        model = state["model"]
+        defaults = default_values()  # a block that is newer than the file is off
+        model["flags"] = {name: defaults[name] for name in spec.stage.shape_flags if name in defaults} | model["flags"]
+        model["task"] = {**spec.task_of_format_1, **model["task"]}
     return Checkpoint(path, state)
 
 
@@ -135,8 +139,8 @@ def remove_unfinished(run: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def prune(run: Path, keep: int | None) -> None:
-    """After a save: note the best checkpoint by validation, and remove all but it and the newest `keep`."""
+def prune(run: Path, keep: int | None, spared: int | None = None) -> None:
+    """After a save: note the best checkpoint by validation, and remove all but it, `spared` and the newest `keep`."""
     criteria: dict[int, float | None] = {}
     for iteration, path in list_checkpoints(run).items():
         with suppress(OSError, ValueError, KeyError):  # damaged, and so never deleted
@@ -148,6 +152,6 @@ def prune(run: Path, keep: int | None) -> None:
     if keep is None:
         return
     for iteration in list(criteria)[:-keep]:
-        if iteration != best:
+        if iteration not in (best, spared):
             path = checkpoint_path(run, iteration)
             shutil.rmtree(path.rename(partial_name(path)), ignore_errors=True)

@@ -52,6 +52,7 @@ class Saver:
     def __init__(self, run: Path, keep: int | None, ranks: Axis, check_lock: Callable[[], None]) -> None:
         self.run = run
         self.keep = keep
+        self.spared: int | None = None  # an iteration whose checkpoint is never removed
         self.ranks = ranks
         self.check_lock = check_lock
         self.thread: Thread | None = None
@@ -68,7 +69,7 @@ class Saver:
             write_checkpoint(self.run, held, state, self.ranks, self.check_lock)
             if self.ranks.rank == 0:
                 with writing(self.run):
-                    prune(self.run, self.keep)
+                    prune(self.run, self.keep, self.spared)
         except Exception as error:
             self.error = error
 

@@ -13,7 +13,7 @@ COMMANDS = {
     "preprocess": "index raw files as a dataset",
     "merge": "join datasets",
     "inspect": "describe a dataset, an alignment file or a checkpoint",
-    "report": "draw the curves of one run or several",
+    "report": "rank runs, and draw their curves",
     "check": "test this machine or cluster: collectives, kernels, layouts and speed",
     "plan": "list the layouts that fit a model on some GPUs",
     "import": "make a run from a fair-esm file or a Hugging Face model",

@@ -1,5 +1,6 @@
 """Index raw files as PREFIX_text_document.bin and .idx (or _text_sentence), in Megatron's format."""
 
+import glob
 import os
 import re
 from argparse import Namespace
@@ -31,13 +32,14 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--output-prefix", required=True, metavar="PREFIX", help="where the dataset goes")
     for group in (JobSettings, TokenizerSettings, InputSettings):
         parser.add_group(group)
+    parser.takes_megatron_flags = True
 
 
 def run(args: Namespace) -> None:
     job = make_group(JobSettings, vars(args))
     flags = make_group(TokenizerSettings, vars(args))
     reading = make_group(InputSettings, vars(args))
-    inputs = find_inputs(args.input, reading.include)
+    inputs = find_inputs([path for word in args.input for path in _expand(word)], reading.include)
     tokenizer = find_given_tokenizer(flags)
     content = survey(inputs, reading, tokenizer.kind if tokenizer else find_tokenizer_type(flags))
     note_unused_options(content, reading)
@@ -66,6 +68,11 @@ def run(args: Namespace) -> None:
         notice(f"the older {other_prefix} is still there. Remove its files, or name each dataset in full.")
     data_path = prefix if has_twin else args.output_prefix
     print("join the parts with megalite merge" if job.shard else f"train on it with --data-path {data_path}")
+
+
+def _expand(word: str) -> list[str]:
+    """With --partitions, Megatron takes a pattern in quotes."""
+    return [word] if os.path.exists(word) else sorted(glob.glob(word)) or [word]
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

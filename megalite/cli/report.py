@@ -1,4 +1,4 @@
-"""Draw the curves of one run or several, as a picture (.png, .svg, .pdf) or a self-contained page (.html)."""
+"""Rank runs, and draw their curves as a picture (.png, .svg, .pdf) or a self-contained page (.html)."""
 
 import base64
 import html
@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megalite.cli.ranking import rank_runs
 from megalite.config.flags import Parser
 from megalite.files import write_file
 from megalite.messages import UserError
@@ -29,6 +30,8 @@ _PAGE = """<!doctype html>
 td, th {{padding: .3em 1em; border-bottom: 1px solid #ddd; text-align: right}}
 th:first-child {{text-align: left}}</style>
 <img alt="The curves of the runs" src="data:image/png;base64,{picture}">
+<h2>Ranking</h2>
+<table>{ranking}</table>
 <h2>Last values</h2>
 <table>{rows}</table></html>
 """
@@ -36,28 +39,37 @@ th:first-child {{text-align: left}}</style>
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="--save folders")
-    parser.add_argument("--output", required=True, metavar="FILE", help="its ending decides the format")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="for the curves; its ending decides the format")
+    parser.add_argument("--rank-by", metavar="NAME", help="a validation metric (default: the first loss)")
     parser.add_argument("--metrics", nargs="+", metavar="NAME", help="draw only these, such as 'lm loss'")
 
 
 def run(args: Namespace) -> None:
-    output = Path(args.output)
-    kind = output.suffix.lower()[1:]
-    if kind not in ("png", "svg", "pdf", "html"):
-        raise UserError(f"--output {output}: the ending decides the format. Use .png, .svg, .pdf or .html.")
+    kind = args.output.suffix.lower()[1:] if args.output else None
+    if kind not in (None, "png", "svg", "pdf", "html"):
+        raise UserError(f"--output {args.output}: the ending decides the format. Use .png, .svg, .pdf or .html.")
     paths = [os.path.abspath(path) for path in args.runs]
     common = os.path.commonpath([os.path.dirname(path) for path in paths])
-    runs = {os.path.relpath(path, common): _read(given) for path, given in zip(paths, args.runs, strict=True)}
+    folders = {os.path.relpath(path, common): Path(given) for path, given in zip(paths, args.runs, strict=True)}
+    runs = {name: _read(folder) for name, folder in folders.items()}
     known = list(dict.fromkeys(metric for curves in runs.values() for metric, _ in curves))
     unknown = set(args.metrics or []) - set(known)
     if unknown:
         raise UserError(f"--metrics {min(unknown)}: no run has it. They have: {', '.join(known)}.")
-    picture = render(_draw(runs, args.metrics or known), "png" if kind == "html" else kind)
-    write_file(output, _page(runs, picture) if kind == "html" else picture)
-    print(f"wrote {output}")
+
+    ranking = rank_runs(folders, args.rank_by)
+    widths = [max(map(len, column)) for column in zip(*ranking, strict=True)]
+    for cells in ranking:
+        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+    if kind:
+        picture = render(_draw(runs, args.metrics or known), "png" if kind == "html" else kind)
+        write_file(args.output, _page(runs, ranking, picture) if kind == "html" else picture)
+        print(f"wrote {args.output}")
+    elif args.metrics:
+        raise UserError("--metrics chooses the curves of --output, which is missing. Add it, or use --rank-by.")
 
 
-def _read(folder: str) -> Run:
+def _read(folder: Path) -> Run:
     curves: Run = {}
     for line in read_history(folder):
         for metric, value in line.items():
@@ -120,12 +132,17 @@ def _draw_differences(panel: "Axes", metric: str, runs: dict[str, Run]) -> None:
         panel.plot(steps, [curve[step] - first[step] for step in steps], **_style(number, runs=1))
 
 
-def _page(runs: dict[str, Run], picture: bytes) -> str:
+def _page(runs: dict[str, Run], ranking: list[list[str]], picture: bytes) -> str:
     rows = ["<tr><th></th>" + "".join(f"<th>{html.escape(name)}</th>" for name in runs) + "</tr>"]
     for split, metric in sorted({(split, metric) for curves in runs.values() for metric, split in curves}):
         cells = "".join(f"<td>{_last_value(metric, curves.get((metric, split)))}</td>" for curves in runs.values())
         rows.append(f"<tr><th>{html.escape(f'{split} {metric}')}</th>{cells}</tr>")
-    return _PAGE.format(picture=base64.b64encode(picture).decode(), rows="\n".join(rows))
+    ranked = "\n".join(_table_row(cells, "td" if place else "th") for place, cells in enumerate(ranking))
+    return _PAGE.format(picture=base64.b64encode(picture).decode(), ranking=ranked, rows="\n".join(rows))
+
+
+def _table_row(cells: list[str], tag: str) -> str:
+    return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _last_value(metric: str, curve: Curve | None) -> str:

@@ -52,6 +52,15 @@ class Config:
         return self.freeze().layout.data_parallel_size
 
     @property
+    def bert_binary_head(self) -> bool:
+        """Megatron's name."""
+        return not self.bert_no_binary_head
+
+    @bert_binary_head.setter
+    def bert_binary_head(self, value: bool) -> None:
+        self.bert_no_binary_head = not value
+
+    @property
     def __dataclass_fields__(self) -> dict[str, Field[object]]:
         """So that `dataclasses.replace` and `asdict` take a Config."""
         fields = [field for group in all_groups() for field in fields_of(group)]

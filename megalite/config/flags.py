@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
+from megalite.config.megatron import translate
 from megalite.messages import UserError
 
 Group = TypeVar("Group")
@@ -19,7 +20,7 @@ class Flag:
     """What the command line knows of a setting, beside its name, type and default."""
 
     help: str
-    metavar: str | None = None
+    metavar: str | tuple[str, ...] | None = None
     choices: Sequence[str] | None = None
     least: float = -math.inf
     most: float = math.inf
@@ -27,6 +28,8 @@ class Flag:
     off: str | None = None  # the name of a flag that sets it to False
     excludes: Sequence[str] = ()  # settings that cannot be on beside it
     in_recipe: bool = False  # a resumed run may change it, but is then another run
+    only_if_given: bool = False  # to name its default is not the same as to leave it out, so config.yaml does not
+    count: int | None = None  # of the values in a list, if that is fixed
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
@@ -83,6 +86,7 @@ class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are one message, with a suggestion for a typo."""
 
     passes_on = False  # the arguments that it does not know, as `rest`
+    takes_megatron_flags = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -95,11 +99,23 @@ class Parser(argparse.ArgumentParser):
     def destinations(self) -> set[str]:
         return {action.dest for action in self._actions}
 
+    @property
+    def shown_destinations(self) -> list[str]:
+        """In the order of --help."""
+        shown = (action for action in self._actions if action.help != argparse.SUPPRESS and action.dest != "help")
+        return list(dict.fromkeys(action.dest for action in shown))
+
+    def find_action(self, key: str) -> argparse.Action | None:
+        """By a flag's name without its dashes, or by the name that it stores under."""
+        action = self._option_string_actions.get(flag_name(key)) or self._option_string_actions.get(f"--{key}")
+        action = action or next((one for one in self._actions if one.dest == key.replace("-", "_")), None)
+        return None if action is None or action.dest == "help" else action
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
-    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        values, unknown = self.parse_known_args(argv)
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        values, unknown = self.parse_known_args(translate(argv, self.flags) if self.takes_megatron_flags else argv)
         if self.passes_on:
             values.rest = unknown
         elif unknown:
@@ -142,7 +158,7 @@ def _parsing_options(kind: type, about: Flag) -> dict[str, Any]:
     if kind is bool:
         return {"action": "store_true"}
     if get_origin(kind) is list:
-        return {"nargs": "+", "metavar": about.metavar}
+        return {"nargs": about.count or "+", "type": get_args(kind)[0], "metavar": about.metavar}
     if about.choices:
         return {"choices": about.choices}
     return {"type": kind, "metavar": about.metavar or {int: "N", float: "X"}.get(kind, "TEXT")}

@@ -1,13 +1,15 @@
 """All the settings of a run as one frozen value, and the one function that resolves them."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, cast
 
 from megalite.config import groups
+from megalite.config.batch_sizes import BatchSizes
 from megalite.config.flags import Group, check_bounds, fields_of, flag_name, flags_of, pick
-from megalite.messages import UserError
+from megalite.messages import UserError, notice
 from megalite.specs import Values, all_specs
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 UNGROUPED: Values = {
     "model_type": None,
     "preset": "tiny",
+    "modern": False,
+    "offered": (),
     "given": frozenset(),
     "tokenizer": None,
     "saved_tokenizer": None,
@@ -32,6 +36,7 @@ class Settings:
     length: groups.LengthSettings
     optimizer: groups.OptimizerSettings
     output: groups.OutputSettings
+    trackers: groups.TrackerSettings
     layout: groups.LayoutSettings
     speed: groups.SpeedSettings
     tokenizing: groups.TokenizerSettings
@@ -41,6 +46,8 @@ class Settings:
 
     model_type: str | None  # the kind of model; None for a script that has no spec
     preset: str
+    modern: bool
+    offered: Sequence[str]  # the settings that the script has flags for
     given: frozenset[str]  # the settings that the user chose, by a flag or by naming a preset
     derived: frozenset[str]  # those that got their values from others
     tokenizer: "Tokenizer | None"  # once the data have decided it
@@ -130,6 +137,8 @@ def default_values() -> dict[str, Any]:
 def resolve(chosen: Values) -> Settings:
     """Complete the chosen values with the defaults and with what follows from them, check them, and freeze them."""
     values = default_values() | dict(chosen)
+    if values["train_samples"] and "train_iters" not in chosen:
+        values["train_iters"] = None
     unresolved = Settings.of(values)
     for group in unresolved.groups:
         check_bounds(group)
@@ -139,7 +148,7 @@ def resolve(chosen: Values) -> Settings:
     # The script's own model has the first word on a derived default.
     specs = sorted(all_specs(), key=lambda spec: spec.kind != values["model_type"])
     derived = set()
-    for derive in (_derive_shared, *(spec.derive for spec in specs)):
+    for derive in (_derive_sizes, _derive_decay, _derive_schedule, *(spec.derive for spec in specs)):
         for name, value in derive(values).items():
             if values[name] is None:
                 values[name] = value
@@ -154,15 +163,37 @@ def resolve(chosen: Values) -> Settings:
     return settings
 
 
-def _derive_shared(values: Values) -> Values:
+def _derive_sizes(values: Values) -> Values:
     layout = groups.LayoutSettings(**pick(groups.LayoutSettings, values))
+    hidden = values["hidden_size"]
+    grain = 64 if hidden >= 256 else 8  # Megatron's is 64, which would cost a tiny model much of its width
     return {
-        "ffn_hidden_size": 4 * values["hidden_size"],
-        "init_method_std": (3 * values["hidden_size"]) ** -0.5,
+        "ffn_hidden_size": max(1, 8 * hidden // 3 // grain) * grain if values["swiglu"] else 4 * hidden,
+        "init_method_std": (3 * hidden) ** -0.5,
         "global_batch_size": values["micro_batch_size"] * layout.data_parallel_size,
-        "lr_warmup_iters": int(values["train_iters"] * values["lr_warmup_fraction"] + 1e-9),
-        "lr_decay_iters": values["train_iters"],
     }
+
+
+def _batch_sizes(values: Values) -> BatchSizes:
+    sizes = groups.LengthSettings(**pick(groups.LengthSettings, values)).batch_sizes
+    if values["rampup_batch_size"]:
+        sizes.check()
+    return sizes
+
+
+def _derive_decay(values: Values) -> Values:
+    sizes = _batch_sizes(values)
+    steps = sizes.count_steps(values["train_samples"]) if values["train_iters"] is None else values["train_iters"]
+    decay = steps if values["lr_decay_samples"] is None else sizes.count_steps(values["lr_decay_samples"])
+    return {"train_iters": steps, "lr_decay_iters": decay}
+
+
+def _derive_schedule(values: Values) -> Values:
+    sizes = _batch_sizes(values)
+    warm_up = values["lr_warmup_samples"]
+    if warm_up is None:
+        warm_up = int(sizes.count_samples(values["lr_decay_iters"]) * values["lr_warmup_fraction"] + 1e-6)
+    return {"lr_warmup_iters": sizes.count_steps(warm_up), "lr_wsd_decay_iters": values["lr_decay_iters"] // 5}
 
 
 def _check_layout(layout: groups.LayoutSettings) -> None:
@@ -179,8 +210,7 @@ def _check_exclusions(settings: Settings, values: Values) -> None:
     pairs = [(name, other) for group in settings.groups for name, about in flags_of(group) for other in about.excludes]
     if "split" in settings.given:
         pairs += [("split", name) for name in groups.SEPARATE_PATHS]
-    if {"epochs", "train_iters"} <= settings.given:
-        pairs.append(("epochs", "train_iters"))
+    pairs += combinations([name for name in groups.LENGTHS if name in settings.given], 2)
     for one, other in pairs:
         if values[one] and values[other]:
             raise UserError(f"{flag_name(one)} and {flag_name(other)} exclude each other. Drop one of them.")
@@ -205,5 +235,7 @@ def _check_sizes(settings: Settings) -> None:
             f"{network.max_position_embeddings}. Lower it."
         )
     optimizer = settings.optimizer
+    if "lr_wsd_decay_iters" in settings.given and optimizer.lr_decay_style != "WSD":
+        notice("--lr-wsd-decay-iters has no effect without --lr-decay-style WSD.")
     if optimizer.min_lr > optimizer.lr:
         raise UserError(f"--min-lr {optimizer.min_lr} is above --lr {optimizer.lr}. Lower it.")

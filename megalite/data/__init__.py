@@ -1,1 +1,1 @@
-"""From files to batches: readers, the indexed dataset, samples and the loader."""
+"""From records to batches: the indexed dataset, samples and the loader."""

@@ -135,7 +135,8 @@ def open_corpus(prefix: str) -> Corpus:
 
 def write_corpus(prefix: str, documents: Iterable[Document], vocab_size: int, description: dict[str, Any]) -> None:
     """Write a dataset. The `.idx` appears last, so an interrupted job leaves nothing that opens."""
-    code = next(code for code in _WRITTEN_TYPES if vocab_size - 1 <= np.iinfo(_TYPES[code]).max or code == 4)
+    fitting = (code for code in _WRITTEN_TYPES if vocab_size - 1 <= np.iinfo(_TYPES[code]).max)
+    code = next(fitting, _WRITTEN_TYPES[-1])
     dtype = np.dtype(_TYPES[code])
     lengths = array("i")
     bounds = array("q", [0])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from megalite.config.groups import LengthSettings
 from megalite.data.samples import Packed, Samples
 from megalite.data.threads import map_ahead
 from megalite.keys import derive_key
@@ -56,10 +57,13 @@ def count_items(dataset: Dataset | None) -> int:
     return dataset.num_items if isinstance(dataset, Samples) else len(dataset)
 
 
-def batch_ranges(start: int, size: int, epoch: int | None = None) -> Iterator[range]:
+def batch_ranges(length: LengthSettings, start: int = 0, epoch: int | None = None) -> Iterator[range]:
     """Global batches from sample `start` on. Given the length of an epoch, none crosses the end of one."""
+    sizes = length.batch_sizes
     while True:
-        stop = min(start + size, (start // epoch + 1) * epoch) if epoch else start + size
+        stop = start + sizes.size_after(start)
+        if epoch:
+            stop = min(stop, (start // epoch + 1) * epoch)
         yield range(start, stop)
         start = stop
 
@@ -98,13 +102,9 @@ class Loader:
 
     def _build(self, samples: range) -> Batch:
         size = self.micro_batch_size
-        costs = [1.0] * len(samples)
-        if isinstance(self.dataset, Samples):
-            if self.dataset.one_per_call and not self.dataset.packed:
-                size = 1
-            if self.replicas > 1 or len(samples) > size > 1:
-                costs = [self.dataset.cost(index) for index in samples]
-        shares = balance(samples, costs, self.replicas)
+        if isinstance(self.dataset, Samples) and self.dataset.one_per_call and not self.dataset.packed:
+            size = 1
+        shares = self._deal(samples, size)
         mine = shares[self.replica]
         micro_batches = []
         for start in range(0, len(mine), size):
@@ -112,6 +112,18 @@ class Loader:
             in_step = len(shares[0][part]) == len(shares[-1][part])  # the longest share, and the shortest
             micro_batches.append(MicroBatch(mine[part], in_step, self._collate(mine[part])))
         return Batch(samples, micro_batches)
+
+    def _deal(self, samples: range, size: int) -> list[list[int]]:
+        """Each replica's samples."""
+        dataset = self.dataset
+        is_packed = isinstance(dataset, Samples) and dataset.packed
+        if not is_packed and size > 1 and len(samples) % (size * self.replicas) == 0:
+            # The loss is then a mean of the micro-batches' means, so every layout must make the same micro-batches.
+            by_turn = np.array(samples).reshape(-1, self.replicas, size)
+            return [by_turn[:, replica].ravel().tolist() for replica in range(self.replicas)]
+        if isinstance(dataset, Samples) and (self.replicas > 1 or len(samples) > size > 1):
+            return balance(samples, [dataset.cost(index) for index in samples], self.replicas)
+        return balance(samples, [1.0] * len(samples), self.replicas)
 
     def _collate(self, indices: Sequence[int]) -> object:
         dataset = self.dataset

@@ -81,6 +81,8 @@ def note_unused_options(content: str, settings: InputSettings) -> None:
         for name in names:
             if kind != content and getattr(settings, name) != getattr(InputSettings, name):
                 notice(f"{flag_name(name)} is for {kind}, and has no effect on these {content}.")
+    if settings.keep_newlines and not settings.split_sentences:
+        notice("--keep-newlines has no effect without --split-sentences: a whole document always keeps them.")
 
 
 def describe_tally(tally: Counter[str]) -> str:
@@ -172,7 +174,8 @@ def _encode(record: Record, content: str, tokenizer: Tokenizer, settings: InputS
     texts: Sequence[Text] = record.texts
     is_text = content == "text"
     if is_text and settings.split_sentences and isinstance(texts[0], str):
-        texts = texts[0].splitlines() if isinstance(tokenizer, NullTokenizer) else split_sentences(texts[0])
+        has_ids = isinstance(tokenizer, NullTokenizer)
+        texts = texts[0].splitlines() if has_ids else split_sentences(texts[0], settings.keep_newlines)
     items = [item for item in encode_texts(record.place, texts, tokenizer) if len(item) or not is_text]
     if not items or not all(map(len, items)):
         return Outcome(None, {f"empty {'pairs' if len(items) == 2 else 'records'} dropped": 1})

@@ -1,5 +1,7 @@
 """A dataset, described in a few lines."""
 
+import math
+
 import numpy as np
 
 from megalite.data.alignments import item_width
@@ -30,7 +32,7 @@ def summarize(corpus: Corpus) -> str:
         return "\n".join(lines)
     lines.append(f"  tokens an item: {spread(lengths)}")
     if content == "alignments":
-        items_read = np.arange(0, len(corpus), -(-len(corpus) // _MOST_READ))
+        items_read = np.arange(0, len(corpus), math.ceil(len(corpus) / _MOST_READ))
         columns = np.array([item_width(corpus[item]) for item in items_read.tolist()])
         of = f" (of {len(items_read):,} items)" if len(items_read) < len(corpus) else ""
         lines.append(f"  rows: {spread((corpus.lengths[items_read] - 1) // columns)}; columns: {spread(columns)}{of}")

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-A = TypeVar("A")
-B = TypeVar("B")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
-def map_ahead(function: Callable[[A], B], jobs: Iterable[A], workers: int) -> Iterator[B]:
+def map_ahead(function: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Iterator[Result]:
     """`map`, a bounded number of jobs ahead."""
     if workers == 0:
         yield from map(function, jobs)
         return
     pool = ThreadPoolExecutor(workers)
-    waiting = deque[Future[B]]()
+    waiting = deque[Future[Result]]()
     try:
         for job in jobs:
             waiting.append(pool.submit(function, job))

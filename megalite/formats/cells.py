@@ -17,6 +17,7 @@ from megalite.messages import UserError, notice, require
 WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 ROWS_SNIFFED = 200
 HEADER_ROWS = 20  # a header may stand this far down, below a title
+_PARQUET_ROWS = 4096  # at a time
 _DELIMITERS = "\t,;|"
 _MARKDOWN_RULE = re.compile(r":?-{3,}:?")
 
@@ -135,9 +136,8 @@ def read_parquet(source: Input) -> Iterator[dict[str, Any]]:
     parquet = require("pyarrow.parquet", "tables")
     is_plain_file = source.spool is None and source.name.lower().endswith(".parquet")
     try:
-        for batch in parquet.ParquetFile(source.path if is_plain_file else io.BytesIO(source.read())).iter_batches(
-            4096
-        ):
+        file = parquet.ParquetFile(source.path if is_plain_file else io.BytesIO(source.read()))
+        for batch in file.iter_batches(_PARQUET_ROWS):
             yield from batch.to_pylist()
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f"{source.path} is damaged, or is no Parquet file ({error}). Copy it again.") from None

@@ -79,8 +79,10 @@ def _fit(polymer: "ResidueSpan", query: str) -> tuple[int, np.ndarray]:
     places = np.full((len(query), 3), np.nan)
     in_query = in_polymer = -1
     for letter, mark in zip(aligned.add_gaps(query, 1), aligned.add_gaps("x" * len(polymer), 2), strict=True):
-        in_query += letter != "-"
-        in_polymer += mark != "-"
+        if letter != "-":
+            in_query += 1
+        if mark != "-":
+            in_polymer += 1
         if "-" not in (letter, mark):
             residue = polymer[in_polymer]
             atom = residue.find_atom("CB", "*") or residue.get_ca()

@@ -5,6 +5,7 @@ import functools
 import io
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import charset_normalizer
@@ -137,7 +138,11 @@ def _sentence_boundary() -> Any:
     return require("regex", "text").compile("|".join(boundaries))
 
 
-def split_sentences(text: str) -> list[str]:
+def split_sentences(text: str, keep_newlines: bool = False) -> list[str]:
+    """With `keep_newlines` the sentences end to end are the text. Otherwise each run of white space is one space."""
+    if keep_newlines:
+        ends = [match.end() for match in _sentence_boundary().finditer(text, concurrent=True)]
+        return [text[start:stop] for start, stop in pairwise([0, *ends, len(text)]) if start < stop]
     parts = _sentence_boundary().split(text, concurrent=True)
     sentences = (" ".join(part.split()) for part in parts)
     return [sentence for sentence in sentences if sentence]

@@ -1,5 +1,6 @@
 """Judging a contact map, the yardstick beside it, and fitting the regression."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -44,7 +45,7 @@ def mutual_information(rows: np.ndarray) -> np.ndarray:
 
     Rows that are 80% identical share one vote. Only pairs of amino acids add to the sum, since gaps come in runs.
     """
-    rows = rows[:: -(-len(rows) // _MOST_ROWS)]
+    rows = rows[:: math.ceil(len(rows) / _MOST_ROWS)]
     neighbours = [np.sum((rows == row).sum(1, np.int32) >= 0.8 * len(row)) for row in rows]
     votes = 1 / torch.tensor(neighbours).float()
     one_hot = torch.from_numpy(rows[..., None] == np.array(AMINO_ACIDS)).float()

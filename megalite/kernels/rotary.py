@@ -11,16 +11,17 @@ from megalite.mpu.data import to_device
 
 @dataclass(frozen=True)
 class Rotation:
-    cos: Tensor  # fp32 `[tokens, 1, head size / 2]`
-    sin: Tensor
+    cos: Tensor  # fp32 `[tokens, 1, head size]`
+    sin: Tensor  # negative in the first half
 
     @classmethod
     def of(cls, positions: Tensor, frequencies: Sequence[float]) -> "Rotation":
         angles = positions[:, None, None] * to_device(torch.tensor(frequencies), positions.device)
-        return cls(angles.cos(), angles.sin())
+        cos = angles.cos()
+        sin = angles.sin()
+        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     def apply(self, x: Tensor) -> Tensor:
         """`x` is `[tokens, heads, head size]`. Channel `i` of a head turns with channel `i + head size / 2`."""
-        first, second = x.chunk(2, -1)
-        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return torch.cat(turned, -1).to(x.dtype)
+        partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        return torch.addcmul(x * self.cos, partners, self.sin).to(x.dtype)

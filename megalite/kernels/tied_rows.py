@@ -21,10 +21,14 @@ from megalite.mpu.opaque import opaque
 from megalite.mpu.saved import Saved
 
 
-def tied_row_attention_reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """For one alignment. Each is `[columns, rows, heads, head size]`."""
-    _, rows, _, size = q.shape
+def tied_row_attention_reference(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For one alignment. Each is `[columns, rows, heads, head size]`, and `bias` is `[heads, 2 * reach + 1]`."""
+    columns, rows, _, size = q.shape
     logits = torch.einsum("irhd,jrhd->hij", q, k) / (size * rows) ** 0.5
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        places = torch.arange(columns, device=q.device)
+        logits = logits + bias[:, (places - places[:, None]).clamp(-reach, reach) + reach]
     return torch.einsum("hij,jrhd->irhd", logits.softmax(-1), v)
 
 
@@ -39,6 +43,7 @@ class Alignments:
 
     sizes: Tensor  # on the host, flat: each alignment's padded columns, its rows here, and its rows on all ranks
     widths: Tensor  # for each padded column, how many real columns its alignment has
+    query_columns: Tensor  # and its own number there
     key_columns: Tensor  # from 0 up to the widest alignment's padded columns
     padding: Reordering | None  # from tokens to the places of the padded alignments
 
@@ -56,6 +61,7 @@ class Alignments:
         return cls(
             sizes=torch.from_numpy(np.stack([padded, rows, np.array(depths)], 1).ravel()),
             widths=to_device(np.repeat(columns, padded), device),
+            query_columns=to_device(np.concatenate(list(map(np.arange, padded))), device),
             key_columns=torch.arange(int(padded.max()), device=device),
             padding=padding,
         )
@@ -73,6 +79,7 @@ def tied_row_attention(
     alignments: Alignments,
     dropout: float = 0.0,
     sum_over_ranks: Callable[[Tensor], Tensor] | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """From `[tokens, heads, head size]` each, the result in that shape, and the maps.
 
@@ -87,6 +94,9 @@ def tied_row_attention(
     logits = _Logits.apply(by_head(q), by_head(k), alignments.sizes, *is_real.shape)
     if sum_over_ranks:
         logits = sum_over_ranks(logits)
+    if bias is not None:
+        distances = alignments.key_columns - alignments.query_columns[:, None]
+        logits = logits + _DistanceBias.apply(bias, distances, alignments.sizes)
     maps = torch.where(is_real, logits, -torch.inf).softmax(-1)
     kept = F.dropout(maps, dropout) if dropout else maps
     mixed = _Mix.apply(kept, by_head(v), alignments.sizes).transpose(0, 1)
@@ -158,6 +168,33 @@ def _mix_columns(maps: Tensor, x: Tensor, sizes: Tensor, scaled: bool, transpose
         scale = block.scale(x.shape[-1]) if scaled else 1.0
         block.matrix(mixed).baddbmm_(block.map(maps, transposed), block.matrix(x), beta=0, alpha=scale)
     return mixed
+
+
+@opaque(lambda maps, sizes, reach: maps.new_empty(maps.shape[0], 2 * reach + 1))
+def _sum_by_distance(maps: Tensor, sizes: Tensor, reach: int) -> Tensor:
+    """The sum of each diagonal, with those beyond `reach` in the outermost. Unlike a scatter, it repeats exactly."""
+    heads, _, widest = maps.shape
+    middle = max(widest, reach + 1)
+    skewed = maps.new_zeros(heads, widest, 2 * middle + 1, dtype=torch.promote_types(maps.dtype, torch.float32))
+    # Each row of this view starts one place further left, so a column of `skewed` holds one distance.
+    view = skewed.as_strided((heads, widest, widest), (skewed.stride(0), 2 * middle, 1), middle)
+    for block in _blocks(sizes):
+        view[:, : block.columns, : block.columns] += block.map(maps)
+    before, near, after = skewed.sum(1).tensor_split([middle - reach + 1, middle + reach], 1)
+    return torch.cat([before.sum(1, keepdim=True), near, after.sum(1, keepdim=True)], 1).to(maps.dtype)
+
+
+class _DistanceBias(torch.autograd.Function):
+    @staticmethod
+    def forward(saved: Saved, bias: Tensor, distances: Tensor, sizes: Tensor) -> Tensor:
+        saved.save_for_backward(sizes)
+        saved.reach = reach = bias.shape[1] // 2
+        return bias[:, distances.clamp(-reach, reach) + reach]
+
+    @staticmethod
+    def backward(saved: Saved, grad: Tensor) -> tuple[Tensor, None, None]:
+        (sizes,) = saved.saved_tensors
+        return _sum_by_distance(grad, sizes, saved.reach), None, None
 
 
 class _Logits(torch.autograd.Function):

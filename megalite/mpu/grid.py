@@ -57,6 +57,15 @@ class Axis:
             dist.broadcast(tensor, self.ranks[0], self.group if tensor.is_cuda else self.host)
         return tensor
 
+    def all_to_all(self, tensor: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Rank `i` gets the next `sent[i]` rows of `tensor`, and gives `received[i]` rows of the result."""
+        if self.size == 1:
+            return tensor
+        on_wire = (tensor.cpu() if self.is_gloo else tensor).contiguous()
+        result = on_wire.new_empty(sum(received), *tensor.shape[1:])
+        dist.all_to_all_single(result, on_wire, received, sent, self.group)
+        return result.to(tensor.device)
+
     def gather_objects(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size

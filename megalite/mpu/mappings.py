@@ -194,11 +194,7 @@ def reduce_scatter_tokens(x: Tensor, share: int) -> Tensor:
 
 @opaque(lambda x, sent, received, total: _empty_tokens(x, total))
 def _all_to_all(x: Tensor, sent: Tensor, received: Tensor, total: int) -> Tensor:
-    axis = get_grid().context
-    on_wire = (x.cpu() if axis.is_gloo else x).contiguous()
-    result = _empty_tokens(on_wire, total)
-    dist.all_to_all_single(result, on_wire, received.tolist(), sent.tolist(), axis.group)
-    return result.to(x.device)
+    return get_grid().context.all_to_all(x, sent.tolist(), received.tolist())
 
 
 class _SumOverContext(Function):

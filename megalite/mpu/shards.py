@@ -23,6 +23,9 @@ class Shard:
     tied: bool = False  # the first and the last stage both hold it
     partial: bool = False  # every tensor rank holds it whole, and computes a part of its gradient
     chunk: int = 0  # of this rank's parts of an interleaved model
+    # A layer's linear map has its rows in the order `[groups, matrices, rest]`: QKV is three matrices, head by head.
+    matrices: int = 0  # 0 for any other tensor
+    groups: int = 1
 
     @classmethod
     def whole(cls, name: str, shape: tuple[int, ...]) -> "Shard":
@@ -89,6 +92,12 @@ def mark_partial(parameter: nn.Parameter) -> nn.Parameter:
     return parameter
 
 
+def mark_interleaved(parameter: nn.Parameter, groups: int, matrices: int) -> None:
+    """Say that a split weight is several matrices, as `Shard` describes."""
+    shard = parameter.shard  # type: ignore[attr-defined]
+    parameter.shard = dataclasses.replace(shard, groups=groups, matrices=matrices)  # type: ignore[attr-defined]
+
+
 def model_shards(chunks: Sequence[nn.Module]) -> list[Member]:
     """The record of each of this rank's parameters and lasting buffers. Every stage calls this together.
 
@@ -105,11 +114,18 @@ def model_shards(chunks: Sequence[nn.Module]) -> list[Member]:
         buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in lasting]
         for name, tensor in [*model.named_parameters(), *buffers]:
             shard = getattr(tensor, "shard", None) or Shard.whole("", tuple(tensor.shape) or (1,))
-            partial = getattr(tensor, "partial", False)
-            members.append(Member(dataclasses.replace(shard, name=prefix + name, partial=partial, chunk=chunk), tensor))
+            shard = dataclasses.replace(shard, name=prefix + name, partial=getattr(tensor, "partial", False))
+            matrices = (shard.matrices or 1) if _is_linear_map_of_a_layer(model, name, tensor) else 0
+            members.append(Member(dataclasses.replace(shard, chunk=chunk, matrices=matrices), tensor))
 
     names_by_stage = pipeline.gather_objects({shard.name for shard, _ in members})
     return mark_tied(members, names_by_stage[0] & names_by_stage[-1] if pipeline.size > 1 else set())
+
+
+def _is_linear_map_of_a_layer(model: nn.Module, name: str, tensor: Tensor) -> bool:
+    path, _, last = name.rpartition(".")
+    is_matrix = last == "weight" and tensor.ndim == 2 and not hasattr(model.get_submodule(path), "num_embeddings")
+    return is_matrix and "layers" in path.split(".")
 
 
 def mark_tied(members: Sequence[Member], names: set[str]) -> list[Member]:

@@ -9,23 +9,32 @@ from torch import Tensor, nn
 from megalite.config import Config
 from megalite.config.groups import NetworkSettings
 from megalite.kernels import dropout
+from megalite.kernels.rotary import Rotation
 from megalite.messages import UserError
 from megalite.mpu.grid import get_grid
-from megalite.mpu.shards import split_parameter
+from megalite.mpu.shards import mark_interleaved, mark_partial, split_parameter
 from megalite.nn.context import Context, select
 from megalite.nn.linear import InputProjection, OutputProjection, make_dense
 
 
-class Norm(nn.LayerNorm):
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm over the last dimension, which by default is the hidden size."""
+
     apex_kernel: Callable[..., Tensor] | None = None  # `--use-apex` sets it. Compiled, PyTorch's fuses better.
 
-    def __init__(self, network: NetworkSettings) -> None:
-        super().__init__(network.hidden_size, network.layernorm_epsilon)
+    def __init__(self, network: NetworkSettings, size: int | None = None) -> None:
+        super().__init__()
+        self.shape = (size or network.hidden_size,)
+        self.eps = network.layernorm_epsilon
+        self.weight = nn.Parameter(torch.ones(self.shape))
+        self.bias = nn.Parameter(torch.zeros(self.shape)) if network.normalization == "LayerNorm" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(x, self.shape, self.weight, self.eps)
         if not torch.compiler.is_compiling() and self.apex_kernel and len(x):
-            return self.apex_kernel(x, self.weight, self.bias, self.normalized_shape, self.eps)
-        return F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+            return self.apex_kernel(x, self.weight, self.bias, self.shape, self.eps)
+        return F.layer_norm(x, self.shape, self.weight, self.bias, self.eps)
 
 
 class Dropout(nn.Module):
@@ -54,19 +63,47 @@ class Attention(nn.Module):
     def __init__(self, network: NetworkSettings) -> None:
         super().__init__()
         self.heads = _count_local_heads(network)
-        self.head_size = network.hidden_size // network.num_attention_heads
+        self.head_size = network.head_size
         self.p = network.attention_dropout
         self.qkv = InputProjection(network, 3 * network.hidden_size)
+        mark_interleaved(self.qkv.weight, groups=network.num_attention_heads, matrices=3)
         self.out = OutputProjection(network, network.hidden_size)
+        self.q_norm = _make_head_norm(network)
+        self.k_norm = _make_head_norm(network)
 
     @property
     def dropout(self) -> float:
         return self.p if self.training else 0.0
 
-    def split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split_heads(self, qkv: Tensor, rotation: Rotation | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Q, K and V, each `[tokens, heads, head size]`."""
         q, k, v = qkv.unflatten(1, (self.heads, 3, self.head_size)).unbind(2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        if rotation is not None:
+            q = rotation.apply(q)
+            k = rotation.apply(k)
         return q, k, v
+
+
+def _make_head_norm(network: NetworkSettings) -> Norm | None:
+    """All heads share it, and so do the tensor ranks."""
+    if not network.qk_layernorm:
+        return None
+    norm = Norm(network, network.head_size)
+    for parameter in norm.parameters():
+        mark_partial(parameter)
+    return norm
+
+
+def rotary_frequencies(network: NetworkSettings) -> list[float] | None:
+    if not network.is_rotary:
+        return None
+    size = network.head_size
+    if size % 2:
+        raise UserError(f"rotary positions need an even head size, not {size}. Change the heads.")
+    return [1e4 ** (-channel / size) for channel in range(0, size, 2)]
 
 
 def _count_local_heads(network: NetworkSettings) -> int:
@@ -90,9 +127,12 @@ class MLP(nn.Module):
         super().__init__()
         self.up = InputProjection(network, network.ffn_hidden_size)
         self.down = OutputProjection(network, network.ffn_hidden_size)
+        self.gate = InputProjection(network, network.ffn_hidden_size) if network.swiglu else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.down(F.gelu(self.up(context.enter(x))), context)
+        x = context.enter(x)
+        inner = F.gelu(self.up(x)) if self.gate is None else F.silu(self.gate(x)) * self.up(x)
+        return self.down(inner, context)
 
 
 class MixerLayer(nn.Module):
@@ -124,7 +164,7 @@ def norm_and_drop(x: Tensor, norm: nn.Module | None, drop: Dropout, keys: Tensor
 
 
 class Head(nn.Module):
-    """What stands between the final states and the tied token table: here, nothing."""
+    """What stands between the final states and the table of the logits: here, nothing."""
 
     bias: Tensor | None
 

@@ -22,6 +22,24 @@ class Costs:
         return self.settings.network.ffn_hidden_size
 
     @property
+    def mlp_products(self) -> int:
+        """A token's multiply-adds in one MLP."""
+        return (3 if self.settings.network.swiglu else 2) * self.hidden * self.mlp_width
+
+    @property
+    def mlp_activations(self) -> int:
+        """The elements that it keeps of a token for the backward pass."""
+        if not self.settings.network.swiglu:
+            return 2 * self.mlp_width
+        return (3 if self.settings.speed.compile else 4) * self.mlp_width
+
+    @property
+    def norm_activations(self) -> int:
+        """The copies of its input that a norm keeps, beside its output. Eager on a CPU, RMSNorm is several steps."""
+        is_stepwise = self.settings.layout.device == "cpu" and not self.settings.speed.compile
+        return 2 if is_stepwise and self.settings.network.normalization == "RMSNorm" else 1
+
+    @property
     def vocab_size(self) -> int:
         return self.settings.network.padded_vocab_size or 0
 
@@ -47,11 +65,17 @@ class Costs:
         return length * self.hidden * (4 * self.hidden + 2 * length)
 
     def layer_products(self, shape: Shape) -> float:
-        return self.mixing_products(shape) + 2 * math.prod(shape) * self.hidden * self.mlp_width
+        return self.mixing_products(shape) + math.prod(shape) * self.mlp_products
 
     def mixing_activations(self, tokens: int) -> float:
         """The elements that a layer's mixing keeps for the backward pass, where a rank has `tokens` of one sample."""
-        return 4 * tokens * self.hidden  # Q, K, V and the output
+        network = self.settings.network
+        copies = 4  # Q, K, V and the output
+        if network.qk_layernorm or network.is_rotary:
+            copies += 2
+        if network.qk_layernorm:
+            copies += 2 * (self.norm_activations - 1)
+        return copies * tokens * self.hidden
 
     def context_bytes(self, item_size: int) -> tuple[int, int]:
         """What the first context rank sends for one sample in one layer, forward and backward."""

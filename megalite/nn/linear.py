@@ -38,7 +38,7 @@ class InputProjection(nn.Module):
     def __init__(self, network: NetworkSettings, width: int) -> None:
         super().__init__()
         self.weight = draw_split_weight(width, network.hidden_size, normal_init(network), dim=0)
-        self.bias = split_parameter(torch.zeros(width), dim=0)
+        self.bias = None if network.disable_bias_linear else split_parameter(torch.zeros(width), dim=0)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
@@ -54,10 +54,11 @@ class OutputProjection(nn.Module):
         super().__init__()
         init = normal_init(network, (2 * network.num_layers) ** -0.5)
         self.weight = draw_split_weight(network.hidden_size, width, init, dim=1)
-        self.bias = nn.Parameter(torch.zeros(network.hidden_size))
+        self.bias = None if network.disable_bias_linear else nn.Parameter(torch.zeros(network.hidden_size))
         self.is_split = get_grid().tensor.size > 1
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.is_split:
-            return context.leave(F.linear(x, self.weight)) + self.bias
-        return F.linear(x, self.weight, self.bias)
+        if not self.is_split:
+            return F.linear(x, self.weight, self.bias)
+        y = context.leave(F.linear(x, self.weight))
+        return y if self.bias is None else y + self.bias

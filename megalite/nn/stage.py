@@ -37,7 +37,7 @@ class Stage(nn.Module):
     task_flags: ClassVar[tuple[str, ...]] = ()  # those that it records too, but that fine-tuning may change
     optional_parts: ClassVar[tuple[str, ...]] = ()  # the heads, which a pretrained model may lack
     compiles_layers: ClassVar[bool] = False  # each layer can be one compiled call: see `Context`
-    ends: ClassVar[tuple[bool, bool] | None] = None  # (first, last), for a class that is one kind of stage
+    ends: tuple[bool, bool] | None = None  # (first, last), for a class or a model that is one kind of stage
 
     def __init__(self, config: Config | Settings | None = None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What our models share: a token table at one end, the same table as the head at the other, and the way between."""
+"""What our models share: a token table at one end, the head at the other, and the way between."""
 
 import dataclasses
 import functools
@@ -24,6 +24,8 @@ from megalite.nn.costs import Costs
 from megalite.nn.linear import normal_init
 from megalite.nn.stage import Stage
 
+ATTENTION_FLAGS = ("num_attention_heads", "qk_layernorm", "position_embedding_type")  # more shape flags
+
 
 class PaddedResult(NamedTuple):
     output: Tensor  # hidden states, losses or logits
@@ -40,40 +42,53 @@ class TokenStage(Stage):
         "max_position_embeddings",
         "layernorm_epsilon",
         "padded_vocab_size",
+        "normalization",
+        "swiglu",
+        "disable_bias_linear",
+        "untie_embeddings_and_output_weights",
     )
-    optional_parts: ClassVar[tuple[str, ...]] = ("head",)
+    optional_parts: ClassVar[tuple[str, ...]] = ("head", "output")
     compiles_layers = True
     predicts_tokens: ClassVar[bool] = True
 
     embedding: nn.Module  # on the first stage: `embedding(token vectors, inputs, context)`
     norm: nn.Module  # on the last: the final norm
     head: Head
+    input_tensor: Tensor | None = None
 
     def __init__(self, settings: Settings, costs: type[Costs], parallel_output: bool = True) -> None:
-        vocab_size = settings.network.padded_vocab_size
-        if vocab_size is None:
+        vocab_size = settings.network.padded_vocab_size or 0
+        if settings.tokenizer or not vocab_size:
             tokenizer = choose_tokenizer(settings)
-            vocab_size = tokenizer.vocab_size
+            vocab_size = max(vocab_size, tokenizer.vocab_size)
             settings = settings.replace(tokenizer=tokenizer, padded_vocab_size=vocab_size)
         super().__init__(settings)
         self.vocab_size = vocab_size
         self.costs = costs(settings)
         self.parallel_output = parallel_output
-        if self.first or (self.last and self.predicts_tokens):
-            shape = vocab_size, settings.network.hidden_size
-            self.tokens = self.build(
-                "tokens", lambda: mpu.VocabParallelEmbedding(*shape, normal_init(settings.network))
-            )
+        self.is_untied = settings.network.untie_embeddings_and_output_weights
+        has_logits = self.last and self.predicts_tokens
+        if self.first or (has_logits and not self.is_untied):
+            self.tokens = self.build("tokens", self._make_table)
+        if has_logits and self.is_untied:
+            self.output = self.build("output", self._make_table)
         self.scatters_tokens = settings.layout.sequence_parallel and mpu.get_tensor_model_parallel_world_size() > 1
         if self.scatters_tokens:
             for parameter in self.layers.parameters():
                 mark_partial(parameter)
 
+    def _make_table(self) -> mpu.VocabParallelEmbedding:
+        network = self.settings.network
+        return mpu.VocabParallelEmbedding(self.vocab_size, network.hidden_size, normal_init(network))
+
+    @property
+    def output_table(self) -> mpu.VocabParallelEmbedding:
+        return self.output if self.is_untied else self.tokens
+
     def choose_attention(self, device: torch.device) -> Backend:
         network = self.settings.network
-        head_size = network.hidden_size // network.num_attention_heads
         dropout = network.attention_dropout if self.training else 0.0
-        return choose_backend(device, next(self.parameters()).dtype, head_size, dropout)
+        return choose_backend(device, next(self.parameters()).dtype, network.head_size, dropout)
 
     def encode(self, batch: Packed, hidden: Tensor | None) -> Tensor:
         """`[tokens, hidden]`. The last stage gives its final states, of the batch's `scored` tokens if it has them."""
@@ -103,12 +118,13 @@ class TokenStage(Stage):
         outputs = self.vocab_size + (hidden if isinstance(self.head, MaskedHead) else 0)
         self.flops += 6.0 * len(labels) * hidden * outputs
         x = mpu.copy_to_tensor_model_parallel_region(self.head(states[: len(labels)]))
-        return linear_cross_entropy(x, self.tokens.weight, self.head.bias, labels, self.tokens.ids.start)
+        table = self.output_table
+        return linear_cross_entropy(x, table.weight, self.head.bias, labels, table.ids.start)
 
     def logits(self, states: Tensor, gather: bool = True) -> Tensor:
         """`[states, vocabulary]`, or only this tensor rank's share of the vocabulary."""
         x = mpu.copy_to_tensor_model_parallel_region(self.head(states))
-        share = F.linear(x, self.tokens.weight, self.head.bias)
+        share = F.linear(x, self.output_table.weight, self.head.bias)
         return mpu.gather_from_tensor_model_parallel_region(share, self.vocab_size) if gather else share
 
     @functools.cached_property
@@ -121,9 +137,13 @@ class TokenStage(Stage):
         products = sum(self._passes) * sum(costs.layer_products(shape) for shape in batch.shapes)
         if self.settings.layout.context_parallel_size == 1 and not self.scatters_tokens:
             # The last layer's output projection and MLP ran on the kept tokens alone.
-            each = costs.hidden * (costs.hidden + 2 * costs.mlp_width)
+            each = costs.hidden**2 + costs.mlp_products
             products -= self._passes[-1] * (batch.num_tokens - kept) * each
         self.flops += 2.0 * products
+
+    def set_input_tensor(self, input_tensor: Tensor | None) -> None:
+        """Megatron's later way to give a stage its hidden states. The call then takes tokens on every stage."""
+        self.input_tensor = input_tensor
 
     def run_padded(
         self,
@@ -145,7 +165,8 @@ class TokenStage(Stage):
         if self.first:
             batch.tensors = {name: select(real, one.expand(shape).flatten()) for name, one in ids.items()}
         else:
-            hidden = select(real, x.flatten(0, 1))
+            hidden = select(real, (x if self.input_tensor is None else self.input_tensor).flatten(0, 1))
+            self.input_tensor = None
         if asked is None:
             asked = torch.zeros(0, dtype=torch.int64, device=x.device)
 

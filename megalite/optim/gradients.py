@@ -15,9 +15,16 @@ class Gradients:
     def __init__(self, buckets: Sequence[Bucket]) -> None:
         self.buckets = buckets
         self.started = 0  # buckets whose reduction has begun; every replica begins them in the same order
-        for bucket in buckets:
-            for parameter in bucket.parameters:
-                parameter.register_post_accumulate_grad_hook(partial(self._note_delivery, bucket))
+        self.hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(self._note_delivery, bucket))
+            for bucket in buckets
+            for parameter in bucket.parameters
+        ]
+
+    def close(self) -> None:
+        """Python's collector cannot see through the hooks, so without this a sweep would keep every run's buffers."""
+        for hook in self.hooks:
+            hook.remove()
 
     def backward(
         self, outputs: Sequence[Tensor], gradients: Sequence[Tensor] | None, is_last: bool, chunk: int = 0

@@ -16,7 +16,8 @@ from megalite.mpu.shards import Held, Shard, model_shards
 from megalite.optim.buckets import Bucket, group_members
 from megalite.optim.gradients import Gradients
 from megalite.optim.loss_scale import LossScale
-from megalite.optim.rules import Controls, choose_rule
+from megalite.optim.muon import Muon
+from megalite.optim.rules import LAMB, AdamW, ApexAdamW, Controls, UpdateRule
 from megalite.optim.schedule import Schedule
 
 
@@ -46,6 +47,11 @@ class _Fixed(NamedTuple):
     exact: Tensor  # a frozen weight keeps its fp32 self on the host, so that a checkpoint does not get it rounded
 
 
+def choose_rule(settings: Settings) -> type[UpdateRule]:
+    adam = ApexAdamW if settings.speed.use_apex else AdamW
+    return {"adam": adam, "lamb": LAMB, "muon": Muon}[settings.optimizer.optimizer]
+
+
 class Optimizer:
     """Works on fp32 master weights. Building it moves the model's chunks to the device and to the run's precision."""
 
@@ -71,6 +77,7 @@ class Optimizer:
         self.gradients = Gradients(self.buckets)
         self.rule = rule(self.buckets)
         self.schedule = Schedule(settings.layout.data_parallel_size)
+        self.clock = settings.length.batch_sizes.count_samples if settings.length.rampup_batch_size else int
         self.loss_scale = None
         if self.dtype == torch.float16:
             self.loss_scale = LossScale(speed.initial_loss_scale, speed.loss_scale_window, grid.device)
@@ -79,6 +86,9 @@ class Optimizer:
         self.steps_on_device = torch.zeros((), dtype=torch.int64, device=grid.device)
         self.steps = 0
         self.unread = 0
+
+    def rate(self, settings: OptimizerSettings, step: int) -> float:
+        return self.schedule.rate(settings, step, self.clock)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return loss * self.loss_scale.value if self.loss_scale else loss
@@ -94,7 +104,7 @@ class Optimizer:
         applied = loss_is_finite & gradient_is_finite
 
         # Any of the unread updates may have been skipped, so the device picks this one's rate from those possible.
-        rates = [self.schedule.rate(settings, self.steps + 1 + more) for more in range(self.unread + 1)]
+        rates = [self.rate(settings, self.steps + 1 + more) for more in range(self.unread + 1)]
         candidates = to_device(torch.tensor(rates, dtype=torch.float64), device)
         lr = candidates.gather(0, self.steps_on_device - self.steps)
 

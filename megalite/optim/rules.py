@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megalite.config import Settings
 from megalite.config.groups import OptimizerSettings
 from megalite.kernels.apex import import_apex
 from megalite.mpu.data import to_device
@@ -150,9 +149,3 @@ def _replace_gradient_by_adamw_update(bucket: Bucket, settings: OptimizerSetting
 
 def _squared_norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2, torch.float64)).square()
-
-
-def choose_rule(settings: Settings) -> type[UpdateRule]:
-    if settings.optimizer.optimizer == "lamb":
-        return LAMB
-    return ApexAdamW if settings.speed.use_apex else AdamW

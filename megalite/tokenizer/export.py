@@ -29,10 +29,11 @@ def tokenizer_files(tokenizer: Tokenizer, max_length: int, segments: bool) -> di
     inner.post_processor = library.processors.TemplateProcessing(
         f"{cls} $A {sep}", f"{cls} $A {sep} $B:1 {sep}:1", [(cls, tokenizer.cls), (sep, tokenizer.sep)]
     )
+    inputs = ["input_ids", "token_type_ids", "attention_mask"] if segments else ["input_ids", "attention_mask"]
     settings = {f"{role}_token": tokenizer.tokens[tokenizer.special[role]] for role in roles} | {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": max_length,
-        "model_input_names": ["input_ids", *["token_type_ids"] * segments, "attention_mask"],
+        "model_input_names": inputs,
     }
     return files | {"tokenizer.json": inner.to_str().encode(), "tokenizer_config.json": json.dumps(settings).encode()}
 

@@ -60,13 +60,16 @@ class Run:
     """What callbacks see."""
 
     trainer: Trainer
+    chosen: Settings  # the settings as they were before the data decided any
     datasets: Splits
     state: TrainState
     folder: Path | None  # where its results go
     is_main: bool
     callbacks: Sequence[Callback] = ()
     stopping: bool = False  # it will stop early, to be resumed. All ranks have agreed on that.
+    stopped_by: str | None = None  # once it has
     ending: bool = False  # no more steps will come
+    is_asked_to_stop: bool = False  # by a callback on this rank
     weights_iteration: int | None = None  # once the best checkpoint's weights are back in the model, its iteration
     lines: list[Line] = field(default_factory=list)  # that this start has logged
 
@@ -82,6 +85,10 @@ class Run:
     def epoch_size(self) -> int | None:
         """In samples, for a run that counts epochs."""
         return count_items(self.datasets.train) if self.settings.length.epochs else None
+
+    def stop(self) -> None:
+        """Save the run and end it early. One rank's call is enough; a step or two may still come."""
+        self.is_asked_to_stop = True
 
     def is_due(self, interval: int) -> bool:
         """At each multiple of `interval`, and under --epochs at the end of each."""

@@ -45,7 +45,7 @@ class Checkpointer(Callback):
     def on_start(self, run: Run) -> None:
         output = run.settings.output
         spec = find_spec(run.trainer.stage.kind if run.trainer.stage else None)
-        self.result_is_best = bool(spec and spec.result_is_best)
+        self.result_is_best = bool(spec and spec.best_by)
         if output.skip_train:
             return
         if run.folder is None:
@@ -53,6 +53,7 @@ class Checkpointer(Callback):
             return
         check_lock = self.lock.check if self.lock else lambda: None
         self.saver = Saver(run.folder, output.keep_checkpoints, get_grid().background, check_lock)
+        self.saver.spared = run.settings.optimizer.last_stable_step
         if self._exists(run.state.iteration):
             self.saved = run.state.iteration
         if run.is_main and run.has_steps_left:
@@ -72,7 +73,9 @@ class Checkpointer(Callback):
             )
 
     def pauses_at(self, run: Run, iteration: int) -> bool:
-        return self.saver is not None and run.is_due(run.settings.output.save_interval)
+        if self.saver is None:
+            return False
+        return run.is_due(run.settings.output.save_interval) or iteration == self.saver.spared
 
     def on_pause(self, run: Run) -> None:
         if self.saver is None:

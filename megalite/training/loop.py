@@ -45,7 +45,7 @@ class Loop:
         run = self.run
         assert run.datasets.train is not None
         self._validate_if_due()  # a stop may have come in its way
-        ranges = batch_ranges(run.state.samples, run.settings.length.global_batch_size, run.epoch_size)
+        ranges = batch_ranges(run.settings.length, run.state.samples, run.epoch_size)
         batches = run.trainer.batches(run.datasets.train, ranges)
         while not run.stopping:
             self._step_until_a_pause(run.datasets.train, batches)
@@ -69,11 +69,14 @@ class Loop:
 
     def _start_step(self, dataset: Dataset, batches: Iterator[Batch]) -> PendingStep:
         state = self.run.state
-        pending = self.run.trainer.start_step(state.iteration + 1, dataset, batches, stop=bool(self.stop.reason))
+        pending = self.run.trainer.start_step(state.iteration + 1, dataset, batches, stop=self._wants_to_stop())
         state.iteration += 1
         state.samples = pending.batch.samples.stop
         self.note_iteration(state.iteration)
         return pending
+
+    def _wants_to_stop(self) -> bool:
+        return bool(self.stop.reason) or self.run.is_asked_to_stop
 
     def _finish_step(self, pending: PendingStep) -> None:
         run = self.run
@@ -123,7 +126,7 @@ class Loop:
         run = self.run
         if run.stopping or dataset is None or not count_items(dataset) or run.settings.output.eval_iters == 0:
             return None
-        evaluation = run.trainer.evaluate(split, dataset, stop=lambda: bool(self.stop.reason))
+        evaluation = run.trainer.evaluate(split, dataset, stop=self._wants_to_stop)
         if evaluation is None:
             run.stopping = True
         elif report:
@@ -146,6 +149,7 @@ class Loop:
     def _say_why_it_stopped(self) -> None:
         reasons = get_grid().world.gather_objects(self.stop.reason)
         reason = next(filter(None, reasons), "--exit-interval" if self._is_time_to_exit() else "a callback")
+        self.run.stopped_by = reason
         output = self.run.settings.output
         hint = " The same command resumes the run." if output.save and not output.skip_train else ""
         print_rank_0(f"stopped at iteration {self.run.state.iteration} by {reason}.{hint}")

@@ -13,9 +13,8 @@ class Meter(Callback):
     """It keeps its totals in the `TrainState`, so that a resumed run's lines are the unbroken run's."""
 
     def __init__(self) -> None:
-        self.speed = defaultdict[str, float](
-            float
-        )  # steps, seconds, tokens and FLOPs since the last line, in this process
+        # Steps, seconds, tokens and FLOPs since the last line, in this process.
+        self.speed = defaultdict[str, float](float)
         self.metrics: dict[str, float] = {}  # of the steps since the last line, up to the newest
         self.epoch_means: dict[str, float] = {}
         self.step_seconds = 0.0

@@ -13,7 +13,7 @@ from megalite.mpu.shards import Member, mark_tied, model_shards
 from megalite.nn.costs import ring_bytes
 from megalite.nn.stage import Stage
 from megalite.optim.buckets import group_members, lay_out
-from megalite.optim.rules import choose_rule
+from megalite.optim.optimizer import choose_rule
 from megalite.pipeline.schedules import one_forward_one_backward
 from megalite.specs import ModelSpec
 
@@ -81,8 +81,13 @@ class _Rank:
             _, other_end = _build_chunks(spec, settings, self.depth - 1 - stage)
             members = mark_tied(members, {member.shard.name for member in other_end})
         self.name_state = choose_rule(settings).name_state
+        self.frozen = sum(member.tensor.numel() for member in members if not member.tensor.requires_grad)
+        members = [member for member in members if member.tensor.requires_grad]
         groups = group_members(members, self.name_state)
         self.buckets = [(group[0].shard, lay_out(group, self.owners)[1]) for group in groups]  # and a segment's length
+        gathered = [shard for shard, _ in members if "momentum" in self.name_state(shard)]
+        # The elements of the whole matrices that this rank owns, on average.
+        self.whole_matrices = sum(math.prod(shard.shape) for shard in gathered) / (self.tensor * self.copies)
         self.layers = sum(len(chunk.layers) for chunk in self.chunks)
 
         self.costs = spec.costs(self.chunks[0].settings)
@@ -108,12 +113,21 @@ class _Rank:
                 sent["pipeline"] += _FP32 * segment
             if self.tensor > 1 and not shard.split:
                 sent["tensor"] += self._all_reduce(_FP32 * segment) if shard.partial else _FP32 * segment
+        sent["data"] += self._sent_for_whole_matrices()
         for samples in self.micro_batches:
             for chunk in self.chunks:
                 sent["tensor"] += self._sent_over_tensor(chunk, samples)
                 sent["context"] += self._sent_over_context(chunk, samples)
                 sent["pipeline"] += _count_neighbours(chunk) * samples * self.all_tokens * self.token_bytes
         return sent
+
+    def _sent_for_whole_matrices(self) -> int:
+        """On average: a piece goes to its owner unless that has a copy, and comes back to each other holder."""
+        ranks = self.tensor * self.copies
+        pieces = self.tensor * self.owners
+        there = (pieces - 1) / pieces
+        back = ranks / pieces - 1 / pieces
+        return int(self.item_size * self.whole_matrices * (there + back))
 
     def _all_reduce(self, size: int) -> int:
         return 2 * ring_bytes(size, self.tensor)
@@ -144,7 +158,7 @@ class _Rank:
         return samples * len(chunk.layers) * (self.forwards * forward + backward) + 4 * ring_bytes(result, self.context)
 
     def peak_memory(self) -> int:
-        state = 0
+        state = self.item_size * (self.whole_matrices + self.frozen)
         for shard, segment in self.buckets:
             own_copies = len(self.name_state(shard)) + (1 if self.item_size < _FP32 else 0)  # and the masters
             state += segment * (self.owners * (self.item_size + _FP32) + own_copies * _FP32)
@@ -158,18 +172,18 @@ class _Rank:
         scored = samples * self.scored
         scatters = self.settings.layout.scatters_tokens
         shares = self.tensor if scatters else 1
-        mlp = self.costs.mlp_width / self.tensor
+        mlp = self.costs.mlp_activations / self.tensor
         mask = 0.0
         if self.settings.network.hidden_dropout:
             mask = 1 / self.item_size if self.settings.speed.compile else 1
 
         # Each block keeps its norm's input and output, and a dropout mask.
-        layer = tokens * (self.costs.blocks * hidden * ((1 + mask) / shares + 1) + 2 * mlp)
+        layer = tokens * (self.costs.blocks * hidden * ((self.costs.norm_activations + mask) / shares + 1) + mlp)
         layer += samples * self.costs.mixing_activations(self.own_tokens) / self.tensor
         stored = tokens * hidden / shares if self.recomputes else layer
         head = scored * (self.costs.vocab_size / self.tensor * _FP32 / self.item_size + 4 * hidden)
         drops_tokens_early = not (scatters or self.context > 1 or self.recomputes)
-        spared = (tokens - scored) * (2 * mlp + (3 + 2 * mask) * hidden) if drops_tokens_early else 0
+        spared = (tokens - scored) * (mlp + (3 + 2 * mask) * hidden) if drops_tokens_early else 0
 
         peak = live = 0.0
         for one in one_forward_one_backward(len(self.micro_batches), self.stage, self.depth, len(self.chunks)):
@@ -179,10 +193,10 @@ class _Rank:
             size += head - spared if chunk.last else 0
             live += size if one.forward else -size
             peak = max(peak, live)
-        in_a_layer = tokens * (mlp + 2 * hidden) + (layer if self.recomputes else 0)
+        in_a_layer = tokens * (mlp / 2 + 2 * hidden) + (layer if self.recomputes else 0)
         passing = max(in_a_layer, head if self.chunks[-1].last else 0)
-        gradients = max(segment for _, segment in self.buckets) * self.owners  # of a bucket, until they are summed
-        return passing + max(peak, peak / 2 + gradients)
+        largest_bucket = max((segment for _, segment in self.buckets), default=0) * self.owners
+        return passing + max(peak, peak / 2 + largest_bucket)  # whose gradients wait to be summed
 
     def flops(self) -> float:
         passes = self.layers * (self.forwards + 2)

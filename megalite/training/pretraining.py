@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +19,7 @@ from torch import nn
 from megalite.checkpoint.lock import FolderLock
 from megalite.config.args import Config, set_args
 from megalite.config.command_line import AddFlags, parse_command_line
+from megalite.config.groups import LengthSettings
 from megalite.config.settings import Settings
 from megalite.data.loader import count_items, seed_generators
 from megalite.data.samples import Samples
@@ -31,6 +33,7 @@ from megalite.nn.token_stage import TokenStage
 from megalite.specs import Values, all_specs, find_spec
 from megalite.training.callbacks import Callback, Run
 from megalite.training.checkpointing import Checkpointer
+from megalite.training.conventions import adapt_forward_step, adapt_model_provider
 from megalite.training.display import Display
 from megalite.training.failures import Watch, explain
 from megalite.training.job import connect, join_job
@@ -42,6 +45,7 @@ from megalite.training.start import choose_start, restore
 from megalite.training.state import TrainState
 from megalite.training.tensorboard import TensorBoard
 from megalite.training.timers import get_timers
+from megalite.training.trackers import make_trackers
 from megalite.training.trainer import ForwardStep, Trainer, build_chunks
 
 DatasetProvider = Callable[[list[int]], Sequence[Any]]
@@ -54,6 +58,10 @@ class Script(NamedTuple):
     provide_model: Callable[[], nn.Module]
     forward_step: ForwardStep
 
+    @classmethod
+    def of(cls, module: ModuleType) -> "Script":
+        return cls(module.train_valid_test_datasets_provider, module.model_provider, module.forward_step)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -62,12 +70,13 @@ class Result:
     metrics: dict[str, float | None]  # the last value of each, under names such as "valid/lm loss"
     history: list[Line]  # as `read_history` gives it
     complete: bool  # False if the run stopped early, to be resumed
+    stopped_by: str | None = None  # then the signal or the flag that stopped it
 
 
 def pretrain(
     train_valid_test_dataset_provider: DatasetProvider,
-    model_provider: Callable[[], nn.Module],
-    forward_step_func: ForwardStep,
+    model_provider: Callable[..., nn.Module],
+    forward_step_func: Callable[..., object],
     extra_args_provider: AddFlags | None = None,
     args_defaults: Values | None = None,
     *,
@@ -79,7 +88,8 @@ def pretrain(
 
     It returns when the run is complete. A run that stops early, to be resumed, exits with status 0; a failure, with 1.
     """
-    script = Script(train_valid_test_dataset_provider, model_provider, forward_step_func)
+    functions = adapt_model_provider(model_provider), adapt_forward_step(forward_step_func)
+    script = Script(train_valid_test_dataset_provider, *functions)
     callbacks = [hooks, *callbacks] if hooks else callbacks
     try:
         result = run_script(script, lambda: parse_command_line(argv, extra_args_provider, args_defaults), callbacks)
@@ -110,10 +120,12 @@ def run_script(script: Script, make_settings: Callable[[], Settings], callbacks:
         datasets = _provide_datasets(script.provide_datasets, args, state)
         chunks = build_chunks(script.provide_model, args.freeze())
         trainer = Trainer(args.freeze(), chunks, script.forward_step)
+        cleanup.callback(trainer.optimizer.gradients.close)
         restore(start, trainer, datasets.train)
         _note_limits(trainer.settings, trainer.stage)
 
-        run = Run(trainer, datasets, state, _choose_results_folder(trainer.settings), get_grid().world.rank == 0)
+        folder = _choose_results_folder(trainer.settings)
+        run = Run(trainer, start.settings, datasets, state, folder, is_main=get_grid().world.rank == 0)
         run.callbacks = _gather_callbacks(run, callbacks, lock)
         trainer.forward_wrappers = [callback.around_forward for callback in run.callbacks]
         trainer.note_progress = watch.note_progress
@@ -141,14 +153,18 @@ def _provide_datasets(provider: DatasetProvider, args: Config, state: TrainState
     datasets = Splits(*provided)
     settings = args.freeze()
     _check_datasets(datasets, settings)
-    if settings.length.epochs and datasets.train is not None:
-        steps = _count_steps(settings.length.epochs, count_items(datasets.train), args.global_batch_size, state)
+    if (settings.length.epochs or settings.length.train_samples) and datasets.train is not None:
+        steps = _count_steps(settings.length, count_items(datasets.train), state)
         args.take(settings.resolve_with(train_iters=steps, given=settings.given - {"train_iters"}))
     return datasets
 
 
-def _count_steps(epochs: int, items: int, batch_size: int, state: TrainState) -> int:
+def _count_steps(length: LengthSettings, items: int, state: TrainState) -> int:
     """The steps taken, and those still needed: the batch size may have changed on the way."""
+    if length.train_samples:
+        return state.iteration + length.batch_sizes.count_steps(length.train_samples, done=state.samples)
+    epochs = length.epochs or 0
+    batch_size = length.global_batch_size
     epochs_done, begun = divmod(state.samples, items)
     if epochs_done >= epochs:
         return state.iteration
@@ -222,6 +238,7 @@ def _gather_callbacks(run: Run, own: Sequence[Callback], lock: FolderLock | None
         board_folder = settings.output.tensorboard_dir or (run.folder and run.folder / "tensorboard")
         if board_folder:
             callbacks.append(TensorBoard(Path(board_folder), records))
+        callbacks += make_trackers(run, records)
     if settings.speed.profile and run.has_steps_left:
         callbacks.append(Profiler())
     return [*callbacks, Checkpointer(lock)]
@@ -232,4 +249,4 @@ def _summarize(run: Run) -> Result:
     has_records = run.is_main and run.folder and (run.folder / "metrics.jsonl").exists()
     history = world.broadcast_object(read_history(run.folder) if run.folder and has_records else run.lines)
     metrics = {f"{line['split']}/{name}": value for line in history for name, value in metrics_in(line).items()}
-    return Result(run.folder, run.state.iteration, metrics, history, complete=not run.stopping)
+    return Result(run.folder, run.state.iteration, metrics, history, not run.stopping, run.stopped_by)

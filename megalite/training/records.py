@@ -1,4 +1,4 @@
-"""The callback that keeps a run's records: `run.json`, `metrics.jsonl` and `metrics.csv`. The main rank has it."""
+"""The callback that keeps a run's records: `run.json`, `config.yaml` and the metrics. The main rank has it."""
 
 import json
 import platform
@@ -11,8 +11,10 @@ import torch
 
 import megalite
 from megalite.checkpoint.lock import FolderLock
+from megalite.config.writing import config_text, plain_values
 from megalite.files import csv_text, sync_path, write_file, writing
 from megalite.metrics import Line, read_history
+from megalite.specs import find_spec
 from megalite.training.callbacks import Callback, Run
 from megalite.training.start import describe_recipe
 
@@ -72,6 +74,7 @@ class Records(Callback):
                 return  # it describes the start that did the work
         settings = run.settings
         recipe = describe_recipe(settings, run.datasets.train)
+        spec = find_spec(settings.model_type)
         about = {
             "id": self.run_id,
             "command": sys.argv,
@@ -84,7 +87,10 @@ class Records(Callback):
             "device": settings.layout.device,
             "data_fingerprint": recipe["data"],
             "recipe": recipe,
+            "settings": plain_values(settings),
+            "best_by": spec.best_by(settings) if spec and spec.best_by else None,
         }
+        write_file(path.with_name("config.yaml"), config_text(run.chosen))
         write_file(path, json.dumps(about, indent=1))
 
 

@@ -9,13 +9,19 @@ from types import FrameType
 
 from megalite.messages import output_is_closed
 
-_STARTED = time.monotonic()  # near enough the start of the process, which is what a scheduler counts from
+_started = time.monotonic()  # near enough the start of the process, which is what a scheduler counts from
 _CAUGHT = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+def restart_clock() -> None:
+    """For a process that makes several runs."""
+    global _started
+    _started = time.monotonic()
 
 
 class Stop:
     def __init__(self, minutes: float | None) -> None:
-        self.deadline = None if minutes is None else _STARTED + 60 * minutes
+        self.deadline = None if minutes is None else _started + 60 * minutes
         self.signal: signal.Signals | None = None
 
     @property

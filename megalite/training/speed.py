@@ -27,7 +27,7 @@ def make_trainer(script: str, settings: Settings) -> Trainer:
 
 def take_steps(trainer: Trainer, dataset: Dataset) -> Iterator[Step]:
     """The real loader and the real step, each read one step late as in the loop."""
-    batches = trainer.batches(dataset, batch_ranges(0, trainer.settings.length.global_batch_size))
+    batches = trainer.batches(dataset, batch_ranges(trainer.settings.length))
     pending = trainer.start_step(1, dataset, batches)
     while True:
         following = trainer.start_step(pending.iteration + 1, dataset, batches)
@@ -44,7 +44,7 @@ def take_plain_steps(model: nn.Module, settings: Settings, samples: Samples, com
     device = get_grid().device
     model.to(device, DTYPES[settings.speed.precision or "fp32"])
     batches = []
-    for indices in islice(batch_ranges(0, settings.length.global_batch_size), PLAIN_BATCHES):
+    for indices in islice(batch_ranges(settings.length), PLAIN_BATCHES):
         batches.append(_as_rectangle(samples.pack([samples.make_sample(index) for index in indices]).to(device)))
     if compiled:
         has_one_shape = len({tokens.shape for tokens, _, _ in batches}) == 1

@@ -67,6 +67,8 @@ def choose_start(settings: Settings, cleanup: ExitStack) -> Start:
     weights_only |= checkpoint.state["optimizer"] is None  # an imported model has weights alone
     check_kind(checkpoint, settings.model_type, weights_only)
     _check_flags(checkpoint, settings)
+    if not weights_only and not output.skip_train:
+        _check_optimizer(checkpoint, settings)
     return Start(_inherit(checkpoint, settings, weights_only), checkpoint, weights_only)
 
 
@@ -117,6 +119,16 @@ def _check_flags(checkpoint: Checkpoint, settings: Settings) -> None:
         )
 
 
+def _check_optimizer(checkpoint: Checkpoint, settings: Settings) -> None:
+    saved = checkpoint.state["recipe"]["optimizer"]
+    wanted = settings.optimizer.optimizer
+    if "optimizer" in settings.given and (saved == "muon") != (wanted == "muon"):
+        raise UserError(
+            f"{checkpoint.path} has the state of --optimizer {saved}, which {wanted} cannot use. Drop the flag, or "
+            "take the weights alone with --finetune and another --save."
+        )
+
+
 def _inherit(checkpoint: Checkpoint, settings: Settings, weights_only: bool) -> Settings:
     """Take the checkpoint's settings wherever the user gave none."""
     state = checkpoint.state
@@ -137,7 +149,9 @@ def _inherit(checkpoint: Checkpoint, settings: Settings, weights_only: bool) -> 
 def _recipe_for_resuming(checkpoint: Checkpoint, settings: Settings) -> Values:
     """The precision follows the device, and the schedule's lengths follow --train-iters."""
     saved = checkpoint.state["recipe"]
-    left_out = {*PRECISIONS, "lr_warmup_iters", "lr_decay_iters", *checkpoint.state["model"]["task"]}
+    left_out = {*PRECISIONS, "lr_decay_iters", *checkpoint.state["model"]["task"]}
+    if saved.get("lr_decay_style") != "WSD" or "lr_warmup_samples" in settings.given:
+        left_out.add("lr_warmup_iters")  # WSD keeps it, or a much longer run would fall back into its warm-up
     if settings.output.skip_train:
         left_out.add("global_batch_size")
     return {name: saved[name] for name in settings.recipe() if name in saved and name not in left_out}
@@ -231,9 +245,9 @@ def _note_changes(checkpoint: Checkpoint, trainer: Trainer, train_data: Dataset 
 
     optimizer = trainer.optimizer
     before = settings.replace(**{name: saved[name] for name in settings.recipe() if name in saved})
-    last_rate = optimizer.schedule.rate(before.optimizer, max(1, optimizer.steps))
-    next_rate = optimizer.schedule.rate(settings.optimizer, optimizer.steps + 1)
-    would_be = optimizer.schedule.rate(before.optimizer, optimizer.steps + 1)
+    last_rate = optimizer.rate(before.optimizer, max(1, optimizer.steps))
+    next_rate = optimizer.rate(settings.optimizer, optimizer.steps + 1)
+    would_be = optimizer.rate(before.optimizer, optimizer.steps + 1)
     if next_rate != would_be and checkpoint.state["iteration"] < settings.length.train_iters:
         notice(
             f"the learning rate jumps from {last_rate:.3g} to {next_rate:.3g}, since the schedule has changed. --lr, "

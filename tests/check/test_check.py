@@ -11,11 +11,13 @@ from megalite.check import runner
 from megalite.cli import main
 from megalite.kernels import tied_rows
 from megalite.optim import buckets
+from megalite.specs import find_spec
 from tests.jobs import Job
 
 
 def run_check(words, patch):
     runner._GRACE_SECONDS = 1
+    find_spec("msa").yardstick.flags["cpu"] += " --num-layers 1 --max-tokens 512"
     if patch:
         patch()
     main(["check", "--device", "cpu", *words])

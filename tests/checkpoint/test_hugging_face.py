@@ -19,6 +19,8 @@ from megalite.data.bert_dataset import build_datasets
 from megalite.model import BertStage
 from megalite.mpu.grid import Axis, get_grid
 from megalite.mpu.shards import Held, Shard, model_shards
+from megalite.specs import find_spec
+from megalite.training.plan import count_parameters
 from tests.jobs import curve, on_ranks, start, train
 
 transformers = pytest.importorskip("transformers")
@@ -144,6 +146,53 @@ def test_twenty_steps_follow_transformers_and_the_result_exports(texts, megalite
     close(ours.module(inputs["input_ids"]), (exported.prediction_logits, exported.seq_relationship_logits))
 
 
+ESM_2 = {  # layers, width, heads, and the parameters of Hugging Face's model without its contact head
+    "8m": (6, 320, 20, 7_512_353),
+    "35m": (12, 480, 20, 33_501_153),
+    "150m": (30, 640, 20, 148_139_553),
+    "650m": (33, 1280, 20, 651_042_593),
+    "3b": (36, 2560, 40, 2_839_004_193),
+}
+
+
+@pytest.mark.parametrize("size", ESM_2)
+def test_an_esm_2_preset_has_the_published_parameters(size):
+    layers, width, heads, published = ESM_2[size]
+    with torch.device("meta"):
+        peer = pytest.importorskip("esm").model.esm2.ESM2(layers, width, heads)
+    theirs = sum(one.numel() for name, one in peer.named_parameters() if "contact" not in name)
+    settings = parse_command_line(["--preset", f"esm2-{size}"], None, {"model_type": "bert"})
+    assert count_parameters(find_spec("bert"), settings) == theirs == published
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--preset esm2-8m",
+        "--preset esm2-8m --disable-bias-linear --untie-embeddings-and-output-weights",
+        "--disable-bias-linear --untie-embeddings-and-output-weights",
+    ],
+)
+def test_what_transformers_can_hold_exports_and_comes_back_with_equal_logits(flags, megalite, tmp_path):
+    (tmp_path / "data.fasta").write_text("".join(f">p{i}\n{'MKVLAAGIW' * i}\n" for i in range(1, 9)))
+    flags += " --num-layers 2 --hidden-size 40 --train-iters 3 --lr 0.01 --data-path"
+    train("pretrain_bert.py", tmp_path / "run", flags, tmp_path / "data.fasta")
+    megalite("export", tmp_path / "run", "--output", tmp_path / "out")
+    megalite("import", tmp_path / "out", "--output", tmp_path / "back")
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("MKV[MASK]AW", return_tensors="pt")["input_ids"]
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out").requires_grad_(False)
+    for run in ("run", "back"):
+        close(load_model(tmp_path / run, "cpu").module(ids)[0], theirs(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("model", "block"), [("bert", "--swiglu"), ("bert", "--normalization RMSNorm"), ("msa", "--relative-position-bias")]
+)
+def test_export_names_the_block_that_the_format_lacks(request, model, block, megalite, tmp_path):
+    train(f"pretrain_{model}.py", tmp_path, request.getfixturevalue(f"small_{model}"), block, "--train-iters 0")
+    megalite("export", tmp_path, "--output", tmp_path / "out.pt", fails=[f"no {block}"])
+
+
 def test_a_model_that_cannot_be_exported_says_so_before_step_1(small_bert, megalite, tmp_path):
     output = train("pretrain_bert.py", tmp_path, small_bert, "--bert-norm pre --train-iters 1")
     assert output.index("cannot be exported") < output.index("iteration 1")
@@ -185,8 +234,8 @@ def offline():
     os.environ["HF_HUB_OFFLINE"] = "1"
 
 
-@pytest.mark.parametrize("source", ["protbert", "esm"])
-def test_a_classifier_exports_with_its_labels_and_probabilities(source, protbert, hub, megalite, tmp_path):
+@pytest.mark.parametrize(("source", "pooling"), [("protbert", "cls"), ("protbert", "mean"), ("esm", "mean")])
+def test_a_classifier_exports_with_its_labels_and_probabilities(source, pooling, protbert, hub, megalite, tmp_path):
     generator = np.random.default_rng(0)
     sequences = [
         "".join(generator.choice(list("ACDEFGHIKLU"[: 5 + number % 2 * 6]), 5 + number)) for number in range(27)
@@ -194,13 +243,24 @@ def test_a_classifier_exports_with_its_labels_and_probabilities(source, protbert
     (tmp_path / "data.fasta").write_text(
         "".join(f">p{i} {['in side', '=out'][i % 2]}\n{one}\n" for i, one in enumerate(sequences))
     )
-    sizes, folder = ({"tensor": 2, "pipeline": 2, "data": 2}, protbert[0]) if source == "protbert" else ({}, hub(ESM))
-    flags = "--epochs 2 --global-batch-size 8 --micro-batch-size 4 --lr 1e-3 --data-path", tmp_path / "data.fasta"
+    sizes = {"tensor": 2, "pipeline": 2, "data": 2} if pooling == "cls" else {}
+    folder = protbert[0] if source == "protbert" else hub(ESM)
+    flags = (
+        f"--pooling {pooling} --epochs 1 --global-batch-size 8 --micro-batch-size 4 --lr 1e-3 --data-path",
+        tmp_path / "data.fasta",
+    )
     train(CLASSIFIER, tmp_path / "run", *flags, "--pretrained", folder, patch=offline, **sizes)
     assert not list((tmp_path / "run").glob("*.partial"))
     megalite("export", tmp_path / "run", "--output", tmp_path / "out")
-    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out").requires_grad_(False)
-    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(sequences, padding=True, return_tensors="pt")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    trust = {"trust_remote_code": pooling == "mean"}
+    theirs = load(tmp_path / "out", **trust).requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", **trust)
+    inputs = tokenizer(sequences, padding=True, return_tensors="pt")
+    assert theirs(**inputs, labels=torch.arange(27) % 2).loss > 0
+    if pooling == "mean":  # as the usual class it would give other answers
+        with pytest.raises(ValueError, match="trust_remote_code"):
+            load(tmp_path / "out", trust_remote_code=False)
     assert theirs.config.id2label == {0: "=out", 1: "in side"}
     close(torch.tensor(load_model(tmp_path / "run", "cpu").classify(sequences)), theirs(**inputs).logits.softmax(1))
 

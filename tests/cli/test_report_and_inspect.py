@@ -48,3 +48,22 @@ def test_report_draws_a_picture_or_a_page_in_which_names_stay_text(megalite, run
 def test_help_does_not_import_torch():
     program = "import sys, megalite.cli as c\ntry: c.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
     assert "preprocess" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_report_ranks_runs_by_their_results_with_the_settings_that_differ(megalite, tmp_path):
+    runs = {"late": ([0.1, 0.6], 0.1), "early": ([0.9, 0.2], 0.2), "broken": ([None, None], 0.3)}
+    for name, (figures, rate) in runs.items():
+        (tmp_path / name).mkdir()
+        lines = ({"iteration": i, "split": "valid", "loss": rate, "MCC": one} for i, one in enumerate(figures, 1))
+        (tmp_path / name / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        about = {"data_fingerprint": "", "best_by": "MCC", "settings": {"lr": rate, "seed": 1, "save": name}}
+        (tmp_path / name / "run.json").write_text(json.dumps(about))
+    folders = [tmp_path / name for name in runs]
+    assert [line.split() for line in megalite("report", *folders).splitlines()] == [
+        ["rank", "run", "valid", "MCC", "iteration", "lr"],
+        ["1", "early", "0.9000", "1", "0.2"],
+        ["2", "late", "0.6000", "2", "0.1"],
+        ["3", "broken", "undefined", "1", "0.3"],
+    ]
+    assert megalite("report", *folders, "--rank-by", "loss").splitlines()[1].split()[1] == "late"
+    megalite("report", *folders, "--rank-by", "F1", fails=["They have: loss, MCC"])

@@ -23,6 +23,7 @@ class Network:
     def __init__(self, ranks):
         self.queues, self.connected, self.running = defaultdict(deque), set(), ranks
         self.lock, self.local, self.waiting, self.jammed = threading.Lock(), threading.local(), [], False
+        self.turn = threading.Lock()  # a rank runs until it must wait: threads that vie for the GIL are slow
 
     def post(self, sends, tensor, peer, group):
         me, transfer = self.local.rank, SimpleNamespace(sends=sends, tensor=tensor, done=threading.Event())
@@ -46,8 +47,11 @@ class Network:
             self.local.posted.pop().wait()
 
     def wait(self, transfer):
-        self.notice_a_jam(lambda: self.waiting.append(transfer))
-        transfer.done.wait()
+        if not transfer.done.is_set():
+            self.notice_a_jam(lambda: self.waiting.append(transfer))
+            self.turn.release()
+            transfer.done.wait()
+            self.turn.acquire()
         assert not self.jammed, "deadlock"
 
     def notice_a_jam(self, change):
@@ -92,7 +96,7 @@ def simulate(monkeypatch, stages, chunks, count, schedule, synchronizes=False):
 
         try:
             turns = schedule(stage)
-            with torch.set_grad_enabled(not all(one.forward for _, one in turns)):
+            with network.turn, torch.set_grad_enabled(not all(one.forward for _, one in turns)):
                 run_schedule(turns, link.Link(Grid(**axes), chunks), forward, backward)
         except BaseException as error:
             errors.append(error)

@@ -26,7 +26,7 @@ from megalite.training.speed import make_trainer, take_steps
 from megalite.training.trainer import build_chunks
 from tests.jobs import Job, curve, train
 
-LAYERS = 4
+LAYERS = 3
 MODELS = ["msa", "bert", "aft"]
 LAUNCHES = {  # forward and backward
     "plain": [17, 43],
@@ -70,10 +70,13 @@ SPLIT = "--tensor-model-parallel-size 2 --sequence-parallel"
 
 @pytest.mark.parametrize(
     ("model", "ranks", "layout"),
-    [*((model, 1, "") for model in MODELS), ("msa", 4, f"{SPLIT} --context-parallel-size 2")],
+    [
+        *((model, 1, "--modern --normalization RMSNorm") for model in MODELS),
+        ("msa", 4, f"{SPLIT} --context-parallel-size 2"),
+    ],
 )
 def test_a_layer_is_one_compiled_call_each_way_and_new_shapes_compile_nothing(request, model, ranks, layout):
-    flags = f"{request.getfixturevalue(f'small_{model}')} --micro-batch-size 4 {layout}"
+    flags = f"{request.getfixturevalue(f'small_{model}')} --num-layers {LAYERS} --micro-batch-size 4 {layout}"
     for forward, backward, shapes in Job(ranks, count_calls, model, flags).results():
         assert forward == backward == LAYERS + 1 and shapes > 4  # the one more is the embedding's norm and dropout
 
@@ -89,14 +92,15 @@ def step_on_a_device_with_no_values(model, flags):
     speed.build_chunks = lambda *arguments: build_chunks(*arguments).to("meta")
     with alone(Grid(torch.device("meta"))):
         trainer, dataset = prepare(model, parse(model, flags.replace("--fp32", "")))
-        batches = trainer.batches(dataset, batch_ranges(0, 4))
+        batches = trainer.batches(dataset, batch_ranges(trainer.settings.length))
         for iteration in (1, 2):
             trainer.start_step(iteration, dataset, batches, stop=True)
     return reads
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [("msa", "--bf16"), ("bert", "--fp16"), ("aft", "--bf16 --optimizer lamb")]
+    ("model", "flags"),
+    [("msa", "--bf16"), ("bert", "--fp16"), ("aft", "--bf16 --optimizer lamb"), ("msa", "--bf16 --modern")],
 )
 def test_a_step_reads_nothing_from_the_device(request, model, flags):
     flags = f"{request.getfixturevalue(f'small_{model}')} --micro-batch-size 2 {flags}"

@@ -21,7 +21,7 @@ BERT, AFT = "pretrain_bert.py", "pretrain_aft.py"
 
 def test_records_with_a_planted_rule_train_with_head_size_11(records, tmp_path):
     flags = "--num-layers 2 --hidden-size 44 --seq-length 24 --micro-batch-size 32 --epochs 4 --lr 2e-3 --split 4,1"
-    train(BERT, tmp_path, flags, "--mask-prob 0.05 --data-path", records, tensor=2, pipeline=2)
+    train(BERT, tmp_path, flags, "--mask-prob 0.05 --data-path", records, pipeline=2)
     assert curve(tmp_path, "sentence accuracy", "valid")[160] > 0.9
 
 

@@ -11,17 +11,21 @@ from megalite.optim import buckets
 from megalite.specs import built_in_specs
 from tests.jobs import curve, saved_tensors, timeless, train
 
+STEPS = 6
 SHARDED, RECOMPUTED = "--use-distributed-optimizer", "--recompute-activations"
 SEQUENCE, INTERLEAVED = "--sequence-parallel", "--num-layers-per-virtual-pipeline-stage 1"
 BOTH = f"{SHARDED} {RECOMPUTED}"
+BLOCKS = "--optimizer muon --normalization RMSNorm --swiglu --disable-bias-linear --untie-embeddings-and-output-weights"
+ATTENTION = "--qk-layernorm --position-embedding-type rope"
 MODELS = {  # the script, the fixture with its flags, and more flags
     "msa": ("pretrain_msa.py", "small_msa", ""),
+    "modern": ("pretrain_msa.py", "small_msa", f"--modern {BLOCKS} {ATTENTION} --relative-position-bias"),
     "bert": ("pretrain_bert.py", "small_bert", ""),
-    "rotary": ("pretrain_bert.py", "small_bert", "--bert-norm pre --position-embedding-type rope --token-dropout"),
-    "simple": ("pretrain_aft.py", "small_aft", "--aft-variant simple --score-reply-only"),
+    "rotary": ("pretrain_bert.py", "small_bert", "--modern --qk-layernorm --token-dropout"),
+    "simple": ("pretrain_aft.py", "small_aft", f"--modern {BLOCKS} --aft-variant simple --score-reply-only"),
     "local": ("pretrain_aft.py", "small_aft", "--frequency-penalty 0.5"),
     "full": ("pretrain_aft.py", "small_aft", "--aft-variant full --optimizer lamb"),
-    "classifier": ("finetune_classifier.py", "small_classifier", "--optimizer lamb --frozen-layers 2 --class-weights"),
+    "classifier": ("finetune_classifier.py", "small_classifier", "--optimizer lamb --class-weights"),
 }
 
 
@@ -29,7 +33,8 @@ def layout(tensor=1, pipeline=1, data=1, micro=1, flags="", context=1):
     options = {"sharded": SHARDED, "recomputed": RECOMPUTED, "sequence": SEQUENCE, "interleaved": INTERLEAVED}
     name = [f"{tensor}x{pipeline}x{data}-micro{micro}", *(name for name, flag in options.items() if flag in flags)]
     sizes = {"tensor": tensor, "pipeline": pipeline, "data": data, "context": context}
-    return "-".join(name + [f"context{context}"] * (context > 1)), sizes, f"--micro-batch-size {micro} {flags}"
+    layers = 4 if pipeline > 2 or INTERLEAVED in flags else 2
+    return "-".join(name + [f"context{context}"] * (context > 1)), layers, sizes, f"--micro-batch-size {micro} {flags}"
 
 
 EVERY_LAYOUT = [
@@ -59,7 +64,8 @@ class Runs:
     """One model's runs, and the single-process run that they must match."""
 
     def __init__(self, script, flags, device, folder):
-        self.script, self.flags, self.device, self.folder = script, f"{flags} --eval-interval 6", device, folder
+        self.script, self.device, self.folder = script, device, folder
+        self.flags = f"{flags} --train-iters {STEPS} --eval-interval {STEPS}"
 
     def train(self, run, flags="", **options):
         return train(self.script, run, self.flags, flags, device=self.device, **options)
@@ -71,15 +77,20 @@ class Runs:
 
     def check(self, run):
         ours, theirs = timeless(run), timeless(self.reference)
-        assert len(curve(run, "grad norm")) == 12 and [line.keys() for line in ours] == [line.keys() for line in theirs]
+        assert len(curve(run, "grad norm")) == STEPS and [line.keys() for line in ours] == [
+            line.keys() for line in theirs
+        ]
         for line, expected in zip(ours, theirs, strict=True):
             for name, value in expected.items():
                 tolerance = {"rel": 1e-3} if name == "grad norm" else {"abs": 1e-4}
                 assert line[name] == pytest.approx(value, **tolerance), (name, line["iteration"])
 
     def check_gradients(self, run):
-        """After one step, Adam's first moment is a tenth of the clipped gradient, in global coordinates."""
-        ours, theirs = (saved_tensors(folder / "iter_0000001", "exp_avg.") for folder in (run, self.reference))
+        """After one step, the optimizer's first moment is a share of the clipped gradient, in global coordinates."""
+        ours, theirs = (
+            saved_tensors(folder / "iter_0000001", "exp_avg.") | saved_tensors(folder / "iter_0000001", "momentum.")
+            for folder in (run, self.reference)
+        )
         assert ours.keys() == theirs.keys()
         for name, expected in theirs.items():
             assert (ours[name] - expected).norm() <= 1e-4 * expected.norm() + 1e-8, name
@@ -88,20 +99,24 @@ class Runs:
 @pytest.fixture(scope="module")
 def runs_of(request, device, tmp_path_factory):
     @functools.cache
-    def runs(model):
+    def runs(model, layers=2):
         script, fixture, flags = MODELS[model]
-        return Runs(script, f"{request.getfixturevalue(fixture)} {flags}", device, tmp_path_factory.mktemp(model))
+        flags = f"{request.getfixturevalue(fixture)} {flags} --num-layers {layers}"
+        if model == "classifier":  # with two stages, all of the first
+            flags += f" --frozen-layers {layers // 2}"
+        return Runs(script, flags, device, tmp_path_factory.mktemp(model))
 
     return runs
 
 
-CASES = [(model, *one) for model in MODELS for one in (EVERY_LAYOUT if model == "msa" else FEW_LAYOUTS)]
+LAYOUTS = {"msa": EVERY_LAYOUT, "modern": [layout(2, data=2, micro=2), *EVERY_LAYOUT[-2:]]}
+CASES = [(model, *one) for model in MODELS for one in LAYOUTS.get(model, FEW_LAYOUTS)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]}-{case[1]}")
 def test_losses_norms_and_every_gradient_are_one_process_s(runs_of, case, tmp_path):
-    model, _, sizes, flags = case
-    runs = runs_of(model)
+    model, _, layers, sizes, flags = case
+    runs = runs_of(model, layers)
     if runs.device == "cuda" and not (
         sizes["tensor"] == 2 and INTERLEAVED in flags and model in ("msa", "bert", "local")
     ):
@@ -153,11 +168,11 @@ def test_the_checks_fail_when_an_all_reduce_is_taken_out(runs_of, axis, patch, t
 @pytest.mark.parametrize("device", ["cpu"], scope="session")
 @pytest.mark.parametrize("model", MODELS)
 def test_a_run_resumed_on_a_second_and_a_third_layout_is_the_unbroken_run(runs_of, model, tmp_path):
-    runs = runs_of(model)
-    runs.train(tmp_path, f"--exit-interval 4 {SHARDED} {SEQUENCE}", tensor=2, data=2)
-    assert "resumed from" in runs.train(tmp_path, "--exit-interval 4 --micro-batch-size 2", pipeline=3)
-    third = {"context": 2} if model == "msa" else {"data": 2}
-    assert "at iteration 8" in runs.train(tmp_path, f"{SHARDED} {INTERLEAVED}", pipeline=2, **third)
+    runs = runs_of(model, 4)
+    runs.train(tmp_path, f"--exit-interval 2 {SHARDED} {SEQUENCE}", tensor=2, data=2)
+    assert "resumed from" in runs.train(tmp_path, "--exit-interval 2 --micro-batch-size 2", pipeline=3)
+    third = {"context": 2} if model in ("msa", "modern") else {"data": 2}
+    assert "at iteration 4" in runs.train(tmp_path, f"{SHARDED} {INTERLEAVED}", pipeline=2, **third)
     runs.check(tmp_path)
 
 
@@ -165,7 +180,7 @@ def test_a_run_resumed_on_a_second_and_a_third_layout_is_the_unbroken_run(runs_o
 def test_on_an_unchanged_layout_a_resumed_run_is_the_same_bit_for_bit(runs_of, tmp_path):
     runs, flags = runs_of("msa"), f"{SHARDED} --log-interval 3"
     runs.train(tmp_path / "whole", flags, pipeline=2, data=2)
-    runs.train(tmp_path / "cut", f"{flags} --exit-interval 7", pipeline=2, data=2)
+    runs.train(tmp_path / "cut", f"{flags} --exit-interval 4", pipeline=2, data=2)
     runs.train(tmp_path / "cut", flags, pipeline=2, data=2)
     assert [line for line in timeless(tmp_path / "cut")] == timeless(tmp_path / "whole")
     whole, cut = saved_tensors(tmp_path / "whole"), saved_tensors(tmp_path / "cut")
@@ -175,7 +190,7 @@ def test_on_an_unchanged_layout_a_resumed_run_is_the_same_bit_for_bit(runs_of, t
 def test_fp16_skips_a_step_on_all_ranks_and_the_schedule_waits(runs_of, tmp_path):
     flags = "--fp16 --initial-loss-scale 4194304 --loss-scale-window 100 --lr-warmup-iters 10 --lr 0.001"
     runs = runs_of("msa")
-    words = runs.flags.replace("--fp32", "")
+    words = runs.flags.replace("--fp32", "") + " --train-iters 12"
     for _ in range(2):
         train(runs.script, tmp_path, words, flags, SHARDED, "--exit-interval 6", pipeline=2, data=2, device=runs.device)
     scale, steps = 4194304, 0

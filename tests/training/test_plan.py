@@ -20,10 +20,28 @@ BERT, AFT = "pretrain_bert --seq-length 96 --bert-no-binary-head", "pretrain_aft
 TENSOR, PIPELINE, CONTEXT = (f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context"))
 SHARDED, RECOMPUTED, SEQUENCE = "--use-distributed-optimizer", "--recompute-activations", "--sequence-parallel"
 INTERLEAVED = "--num-layers-per-virtual-pipeline-stage 1"
+BLOCKS = "--normalization RMSNorm --qk-layernorm --untie-embeddings-and-output-weights --position-embedding-type rope"
 CASES = {
-    1: [MSA, f"{MSA} --micro-batch-size 4 {RECOMPUTED}", BERT, AFT],
+    1: [
+        MSA,
+        f"{MSA} --micro-batch-size 4 {RECOMPUTED}",
+        BERT,
+        AFT,
+        f"{MSA} {BLOCKS}",
+        f"{BERT} {BLOCKS}",
+        f"{MSA} --modern",
+        f"{BERT} --modern",
+    ],
     2: [f"{MSA} {flags}" for flags in ("", SHARDED, TENSOR, f"{TENSOR} {RECOMPUTED}", PIPELINE, CONTEXT)]
-    + [f"{MSA} {TENSOR} {SEQUENCE}", f"{MSA} {PIPELINE} {INTERLEAVED}", f"{BERT} {TENSOR}", f"{AFT} {PIPELINE}"],
+    + [
+        f"{MSA} {TENSOR} {SEQUENCE}",
+        f"{MSA} {PIPELINE} {INTERLEAVED}",
+        f"{BERT} {TENSOR}",
+        f"{AFT} {PIPELINE}",
+        f"{MSA} {BLOCKS} {TENSOR}",
+        f"{MSA} --modern",
+        f"{MSA} --modern {TENSOR}",
+    ],
     8: [
         f"{MSA} {TENSOR} {PIPELINE}",
         f"{MSA} {TENSOR} {PIPELINE} {CONTEXT} {SHARDED} {RECOMPUTED} {SEQUENCE} {INTERLEAVED} --micro-batch-size 2",

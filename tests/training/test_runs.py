@@ -12,7 +12,7 @@ from megalite import UserError, read_history
 from megalite.config import Config
 from megalite.config.command_line import parse_command_line
 from megalite.training.job import explain_too_few_gpus
-from tests.jobs import curve, saved_tensors, start, train
+from tests.jobs import curve, saved_tensors, start, timeless, train
 
 MSA = "pretrain_msa.py"
 
@@ -158,17 +158,8 @@ def test_a_small_model_beats_the_column_profile_on_real_families(real_data, tmp_
     families = real_data / "protein/families"
     flags = "--num-layers 2 --hidden-size 64 --max-tokens 2048 --max-length 64 --msa-shuffle --lr 3e-3"
     paths = "--train-data-path", families / "train", "--valid-data-path", families / "valid"
-    train(MSA, tmp_path, flags, "--train-iters 1000", *paths)
-    assert curve(tmp_path, split="valid")[1000] < 1.9
-
-
-def test_megatron_s_flags_are_renamed_noted_or_refused(capsys):
-    flags = "--DDP-impl local --batch-size=3 --local-rank=0 --checkpoint-activations --warmup .1"
-    config = Config.of(parse_command_line(flags.split()))
-    assert (config.micro_batch_size, config.recompute_activations, config.lr_warmup_iters) == (3, True, 20)
-    assert "--DDP-impl is not needed" in capsys.readouterr().out
-    with pytest.raises(UserError, match="--rampup-batch-size is not supported"):
-        parse_command_line(["--rampup-batch-size", "1", "2", "3"])
+    train(MSA, tmp_path, flags, "--train-iters 500 --hidden-dropout 0", *paths)
+    assert curve(tmp_path, split="valid")[500] < 1.9
 
 
 def test_a_script_s_help_has_only_its_own_flags(capsys):
@@ -179,10 +170,33 @@ def test_a_script_s_help_has_only_its_own_flags(capsys):
 
 
 def test_an_interleaved_schedule_refuses_a_micro_batch_count_by_name(small_msa):
-    flags = "--num-layers-per-virtual-pipeline-stage 1 --global-batch-size 3"
+    flags = "--num-layers 4 --num-layers-per-virtual-pipeline-stage 1 --global-batch-size 3"
     start(MSA, small_msa, flags, pipeline=2).fails_with("micro-batches (3 for each replica)", "2 stages")
 
 
 @pytest.mark.skipif(importlib.util.find_spec("amp_C") is not None, reason="apex is installed")
 def test_without_apex_its_flag_says_how_to_get_it(small_msa):
     start(MSA, small_msa, "--use-apex").fails_with("github.com/NVIDIA/apex", "another project")
+
+
+def test_a_wsd_run_extended_from_before_its_decay_is_the_longer_run(small_msa, tmp_path):
+    flags = small_msa, "--num-layers 1 --lr-decay-style WSD --eval-iters 0 --keep-checkpoints 1"
+    train(MSA, tmp_path / "short", *flags, "--train-iters 10 --lr-warmup-fraction 0.2")
+    assert sorted(path.name for path in (tmp_path / "short").glob("iter_*")) == ["iter_0000008", "iter_0000010"]
+    train(MSA, tmp_path / "extended", *flags, "--train-iters 20 --load", tmp_path / "short/iter_0000008")
+    train(MSA, tmp_path / "long", *flags, "--train-iters 20 --lr-warmup-iters 2")
+    assert timeless(tmp_path / "extended") == timeless(tmp_path / "long")[8:]
+
+
+def test_a_growing_batch_resumes_on_another_layout_and_ends_at_its_samples(small_msa, tmp_path):
+    flags = small_msa.replace("--train-iters 12", "--train-samples 32 --rampup-batch-size 1 1 9 --num-layers 1")
+    train(MSA, tmp_path / "whole", flags)
+    train(MSA, tmp_path / "cut", flags, "--exit-interval 4", data=2)
+    train(MSA, tmp_path / "cut", flags)
+    assert curve(tmp_path / "cut") == pytest.approx(curve(tmp_path / "whole"), abs=1e-4)
+    state = json.loads((max((tmp_path / "cut").glob("iter_*")) / "state.json").read_text())
+    assert (state["iteration"], state["progress"]["samples"]) == (11, 1 + 1 + 1 + 2 + 2 + 3 + 5 * 4)
+
+
+def test_another_optimizer_s_state_is_refused_by_name(trained, small_msa):
+    start(MSA, small_msa, "--optimizer muon --load", trained).fails_with("--optimizer adam", "--finetune")

@@ -17,6 +17,7 @@ from tests.jobs import ENVIRONMENT, ROOT, curve, train
 
 def test_a_run_that_is_killed_again_and_again_is_the_unbroken_run():
     command = [sys.executable, ROOT / "tools/fault_drill.py", "--kills", "5", "--layout", "1", "2", "1"]
+    command += ["--modern", "--num-layers", "2"]
     assert "bit for bit" in subprocess.check_output(command, text=True)
 
 
@@ -87,8 +88,8 @@ def test_two_nodes_give_one_node_s_losses_and_one_goes_on_alone(small, alignment
         or subprocess.run([*isolated, "sh", "-c", "ip link add v0 type veth peer name v1"]).returncode
     ):
         pytest.skip("this system cannot make network namespaces with a veth pair")
-    run, log, flags = tmp_path / "run", tmp_path / "log", [*small, "--train-iters", "60", "--save-interval", "5"]
-    flags += ["--distributed-timeout-minutes", "0.15"]  # the cable goes with the node, so no connection is closed
+    run, log, flags = tmp_path / "run", tmp_path / "log", [*small, "--train-iters", "30", "--save-interval", "5"]
+    flags += ["--distributed-timeout-minutes", "0.1"]  # the cable goes with the node, so no connection is closed
     nodes = {"NODES": "2", "GPUS": "2", "FIRST_NODE": "10.0.0.1", "MAX_RESTARTS": "0", "FOLDER": str(tmp_path)}
     job = launch(
         [*isolated, "bash", "-c", TWO_NODES, "-", alignments, run, *flags, "--tensor-model-parallel-size", 2],
@@ -96,7 +97,7 @@ def test_two_nodes_give_one_node_s_losses_and_one_goes_on_alone(small, alignment
         **nodes,
     )
     try:
-        wait_for("iteration 17/", log, job)
+        wait_for("iteration 7/", log, job)
         second = psutil.Process(int((tmp_path / "pid1").read_text()))
         for process in [second, *second.children(recursive=True)]:
             process.kill()

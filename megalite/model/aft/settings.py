@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megalite.config import flag
+from megalite.config.modern import muon_recipe
 from megalite.specs import Values
 
 
@@ -47,3 +48,7 @@ PRESETS = {
 
 def derive(values: Values) -> Values:
     return {"max_position_embeddings": values["seq_length"]}
+
+
+def modern(values: Values) -> Values:
+    return {**muon_recipe(values, rate=6e-3), "swiglu": True}

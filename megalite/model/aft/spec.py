@@ -3,7 +3,8 @@
 from megalite.config.groups import ALIGNMENT_OPTIONS
 from megalite.model.aft.network import AFTCosts, AFTStage
 from megalite.model.aft.predictor import Generator
-from megalite.model.aft.settings import PRESETS, AFTSettings, derive
+from megalite.model.aft.settings import PRESETS, AFTSettings, derive, modern
+from megalite.nn.token_stage import ATTENTION_FLAGS
 from megalite.specs import ModelSpec
 
 SPEC = ModelSpec(
@@ -12,7 +13,8 @@ SPEC = ModelSpec(
     predictor=Generator,
     script="pretrain_aft",
     settings=(AFTSettings,),
-    without=(*ALIGNMENT_OPTIONS, "context_parallel_size", "num_attention_heads", "attention_dropout", "mask_prob"),
+    without=(*ALIGNMENT_OPTIONS, "context_parallel_size", *ATTENTION_FLAGS, "attention_dropout", "mask_prob"),
     presets=PRESETS,
+    modern=modern,
     derive=derive,
 )

@@ -72,7 +72,8 @@ def build_datasets(config: Config, sizes: Sequence[int], packed: bool = True) ->
     return provide(make_datasets, config, sizes, packed)
 
 
-def build_train_valid_test_datasets(
+def _build_for_megatron(
+    usual_task: str | None,
     data_prefix: Sequence[str] | str | None,
     data_impl: str,
     splits_string: str,
@@ -88,10 +89,12 @@ def build_train_valid_test_datasets(
 ) -> Splits:
     """Megatron's builder, with padded batches. `data_impl` has no effect here."""
     args = get_args()
+    if binary_head is None and usual_task:
+        binary_head = args.bert_binary_head
     second_task: dict[str, object] = {}
     if binary_head is not None:
         second_task["bert_no_binary_head"] = not binary_head
-        second_task["sentence_task"] = (args.sentence_task or "nsp") if binary_head else None
+        second_task["sentence_task"] = (args.sentence_task or usual_task or "nsp") if binary_head else None
     return provide_for_megatron(
         make_datasets,
         data_prefix,
@@ -105,3 +108,7 @@ def build_train_valid_test_datasets(
         seq_length=max_seq_length or seq_length or args.seq_length,
         **second_task,
     )
+
+
+build_train_valid_test_datasets = partial(_build_for_megatron, None)  # the data decide the second task
+build_sentence_order_datasets = partial(_build_for_megatron, "sop")  # as Megatron-LM's own does

@@ -84,7 +84,8 @@ class ExampleEncoder:
         cut = unknown = total = 0
         kept = "both ends" if self.keep_ends else "the start"
         for example, ids in skip_bad(entries, Counter()) if self.skip_bad else raise_at_bad(entries):
-            cut += len(ids) > self.room
+            if len(ids) > self.room:
+                cut += 1
             unknown += int(np.sum(ids == self.tokenizer.unk))
             total += len(ids)
             record = example.record

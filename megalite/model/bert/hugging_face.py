@@ -13,8 +13,10 @@ from megalite.checkpoint.convert import (
     Renaming,
     Weights,
     load_torch_file,
+    name_blocks,
     read_weights,
     settings_in,
+    with_zero_biases,
     write_import,
 )
 from megalite.checkpoint.folder import Checkpoint
@@ -45,6 +47,7 @@ _SIZES = {
 }
 _CONFIG_DEFAULTS = {"hidden_act": "gelu", "is_decoder": False, "position_embedding_type": "absolute"}
 _ESM_FORM = {"position_embedding_type": "rotary", "emb_layer_norm_before": False}
+_LACKING = {"normalization": "RMSNorm", "swiglu": True, "qk_layernorm": True}
 _CONTACT_HEAD = "esm.contact_head.regression"
 _LAYER = r"layers\.(\d+)\."
 _NAMES = {
@@ -62,6 +65,7 @@ _NAMES = {
         r"head\.dense": "cls.predictions.transform.dense",
         r"head\.norm": "cls.predictions.transform.LayerNorm",
         r"head": "cls.predictions",
+        r"output": "cls.predictions.decoder",
         r"pooler": "bert.pooler.dense",
         r"binary": "cls.seq_relationship",
         r"classes": "classifier",
@@ -78,6 +82,7 @@ _NAMES = {
         r"head\.dense": "lm_head.dense",
         r"head\.norm": "lm_head.layer_norm",
         r"head": "lm_head",
+        r"output": "lm_head.decoder",
         r"pooler": "classifier.dense",
         r"classes": "classifier.out_proj",
     },
@@ -107,6 +112,9 @@ class HuggingFaceConverter(Converter):
 
     def explain_no_export(self, model: SavedModel) -> str | None:
         flags = model["flags"]
+        blocks = name_blocks(flags, _LACKING)
+        if blocks:
+            return f"transformers' BERT and ESM-2 have no {blocks}"
         form = flags["bert_norm"], flags["position_embedding_type"]
         if form == ("post", "learned_absolute") and not flags["token_dropout"]:
             return None
@@ -121,13 +129,16 @@ class HuggingFaceConverter(Converter):
         task = "PreTraining" if "binary.weight" in weights else "MaskedLM"
         return {"architectures": [f"{family.title()}For{task}"]}
 
+    def make_code_files(self, settings: Settings) -> dict[str, bytes]:
+        return {}
+
     def export_model(self, checkpoint: Checkpoint, output: Path) -> None:
         settings = settings_in(checkpoint)
         network = settings.network
         encoder = settings[EncoderSettings]
         family = "bert" if encoder.bert_norm == "post" else "esm"
         tokenizer = choose_tokenizer(settings)
-        weights = read_weights(checkpoint)
+        weights = with_zero_biases(read_weights(checkpoint))
 
         config = {"model_type": family, "pad_token_id": tokenizer.pad, **self.describe_head(family, settings, weights)}
         config |= {theirs: getattr(network, ours) for ours, theirs in _SIZES.items()}
@@ -138,10 +149,15 @@ class HuggingFaceConverter(Converter):
         else:
             config |= _ESM_FORM | {"token_dropout": encoder.token_dropout, "mask_token_id": tokenizer.mask}
         tensors = _make_renaming(family, settings).to_theirs(weights)
+        if "output.weight" in weights:
+            config["tie_word_embeddings"] = False
+            if family == "bert":  # untied, it reads the bias under another name
+                tensors["cls.predictions.decoder.bias"] = weights["head.bias"]
         if family == "esm":
             tensors |= _make_esm_extras(checkpoint, settings)
 
         files = tokenizer_files(tokenizer, network.seq_length, segments=family == "bert") | make_pooling_files(settings)
+        files |= self.make_code_files(settings)
         files["config.json"] = json.dumps(config, indent=1).encode()
         files["model.safetensors"] = safetensors.torch.save(tensors, {"format": "pt"})
         with atomic_folder(output) as folder:
@@ -187,6 +203,9 @@ def _translate_config(config: TheirConfig, tensors: Weights) -> dict[str, Any]:
     values = {ours: config[theirs] for ours, theirs in _SIZES.items()}
     values |= {ours: config.get(theirs, 0.1) for ours, theirs in _DROPOUTS.items()}
     values["seq_length"] = min(1024, config["max_position_embeddings"])
+    table = tensors.get(f"{config['model_type']}.embeddings.word_embeddings.weight")
+    output = tensors.get("cls.predictions.decoder.weight", tensors.get("lm_head.decoder.weight"))
+    values["untie_embeddings_and_output_weights"] = table is not None and output is not None and not table.equal(output)
     if config["model_type"] == "bert":
         return values | {"num_tokentypes": config.get("type_vocab_size", 2), "sentence_task": "nsp"}
     return values | {
@@ -218,9 +237,6 @@ def _read_tensors(source: str, family: str) -> Weights:
     }
     for old, new in changes.items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
-
-    table = tensors.get(f"{family}.embeddings.word_embeddings.weight")
-    output = tensors.get("cls.predictions.decoder.weight", tensors.get("lm_head.decoder.weight"))
-    if table is not None and output is not None and not torch.equal(table, output):
-        raise UserError(f"{source} has an output layer that is not its embedding, and megalite ties the two.")
+    if "cls.predictions.decoder.bias" in tensors:  # in an untied BERT, this is the one that counts
+        tensors["cls.predictions.bias"] = tensors["cls.predictions.decoder.bias"]
     return tensors

@@ -15,13 +15,21 @@ from megalite.kernels.attention import Backend, attention
 from megalite.kernels.compiler import call_compiled
 from megalite.kernels.rotary import Rotation
 from megalite.kernels.sequences import Sequences, make_runs
-from megalite.messages import UserError
 from megalite.model.bert.settings import BertTaskSettings, EncoderSettings
-from megalite.nn.blocks import Attention, Dropout, MaskedHead, MixerLayer, Norm, check_length, norm_and_drop
+from megalite.nn.blocks import (
+    Attention,
+    Dropout,
+    MaskedHead,
+    MixerLayer,
+    Norm,
+    check_length,
+    norm_and_drop,
+    rotary_frequencies,
+)
 from megalite.nn.context import Context, select
 from megalite.nn.costs import Costs
 from megalite.nn.linear import make_dense, make_table
-from megalite.nn.token_stage import TokenStage
+from megalite.nn.token_stage import ATTENTION_FLAGS, TokenStage
 
 _MASKED_IN_TRAINING = 0.15 * 0.8  # the share of [MASK] that ESM-2's rescaling assumes
 
@@ -40,10 +48,7 @@ class EncoderContext(Context):
 
 class SelfAttention(Attention):
     def forward(self, x: Tensor, context: EncoderContext, keep: Tensor | None) -> Tensor:
-        q, k, v = self.split_heads(self.qkv(context.enter(x)))
-        if context.rotation:
-            q = context.rotation.apply(q)
-            k = context.rotation.apply(k)
+        q, k, v = self.split_heads(self.qkv(context.enter(x)), context.rotation)
         mixed = attention(q, k, v, context.runs, context.backend, self.dropout)
         return self.out(select(keep, mixed.flatten(1)), context)
 
@@ -53,8 +58,7 @@ class BertEmbedding(nn.Module):
 
     def __init__(self, network: NetworkSettings, encoder: EncoderSettings, dropped_token: int | None) -> None:
         super().__init__()
-        has_table = encoder.position_embedding_type == "learned_absolute"
-        self.positions = make_table(network, network.max_position_embeddings) if has_table else None
+        self.positions = None if network.is_rotary else make_table(network, network.max_position_embeddings)
         self.types = make_table(network, encoder.num_tokentypes) if encoder.num_tokentypes else None
         self.norm = Norm(network) if encoder.bert_norm == "post" else None
         self.dropout = Dropout(network)
@@ -80,35 +84,25 @@ def _token_dropout_scales(is_shown: Tensor, sequences: Sequences) -> Tensor:
     return shown * scales[sequences.owners]
 
 
-def _rotary_frequencies(network: NetworkSettings, encoder: EncoderSettings) -> list[float] | None:
-    if encoder.position_embedding_type != "rope":
-        return None
-    size = network.hidden_size // network.num_attention_heads
-    if size % 2:
-        raise UserError(f"rotary positions need an even head size, not {size}. Change the heads.")
-    return encoder.rotary_frequencies or [1e4 ** (-channel / size) for channel in range(0, size, 2)]
-
-
 class EncoderStage(TokenStage):
     """BERT without its heads."""
 
     shape_flags = (
         *TokenStage.shape_flags,
-        "num_attention_heads",
+        *ATTENTION_FLAGS,
         "bert_norm",
-        "position_embedding_type",
         "token_dropout",
         "num_tokentypes",
         "rotary_frequencies",
     )
-    optional_parts: ClassVar[tuple[str, ...]] = ("head", "pooler", "binary")
+    optional_parts: ClassVar[tuple[str, ...]] = ("head", "output", "pooler", "binary")
 
     def __init__(self, settings: Settings, parallel_output: bool = True) -> None:
         if settings[EncoderSettings].num_tokentypes is None:
             settings = settings.replace(num_tokentypes=2)
         super().__init__(settings, BertCosts, parallel_output)
         encoder = settings[EncoderSettings]
-        self.frequencies = _rotary_frequencies(settings.network, encoder)
+        self.frequencies = encoder.rotary_frequencies or rotary_frequencies(settings.network)
         if self.first:
             dropped_token = choose_tokenizer(self.settings).mask if encoder.token_dropout else None
             self.build("embedding", lambda: BertEmbedding(settings.network, encoder, dropped_token))
@@ -137,9 +131,13 @@ class BertStage(EncoderStage):
         num_tokentypes: int | None = None,
         add_binary_head: bool | None = None,
         parallel_output: bool = True,
+        pre_process: bool | None = None,
+        post_process: bool | None = None,
         *,
         config: Config | Settings | None = None,
     ) -> None:
+        if pre_process is not None or post_process is not None:
+            self.ends = (pre_process is not False, post_process is not False)
         settings = settings_of(config)
         if num_tokentypes is not None:
             settings = settings.replace(num_tokentypes=num_tokentypes)
@@ -181,7 +179,8 @@ class BertStage(EncoderStage):
         output, cls_states = self.run_padded(x, ids, [(length,) for length in lengths], lm_labels, real, starts)
         if not self.last:
             return output
-        return output, self.binary_logits(cls_states) if self.has_binary_head else None
+        has_weights = self.has_binary_head and self.binary is not None  # an imported model may have come without
+        return output, self.binary_logits(cls_states) if has_weights else None
 
 
 class BertModel(BertStage):

@@ -9,11 +9,10 @@ import numpy as np
 from megalite.files import csv_text, write_file
 from megalite.inference.pictures import draw_confusion
 from megalite.messages import UserError, notice, require
-from megalite.model.finetune.settings import ClassifierSettings
+from megalite.model.finetune.settings import CRITERIA, ClassifierSettings
 from megalite.training.callbacks import Callback, Run
 from megalite.training.trainer import Evaluation
 
-_CRITERIA = {"accuracy": "accuracy", "f1": "macro F1", "mcc": "MCC", "auroc": "AUROC", "auprc": "AUPRC"}
 _COLUMNS = ("examples", "precision", "recall", "F1")
 _MOST_SHOWN = 40  # classes in the picture and on the screen: the commonest
 
@@ -59,7 +58,7 @@ class ClassifierReports(Callback):
         if math.isnan(evaluation.metrics.get("AUROC", 0)):
             notice(f"AUROC and AUPRC are undefined on the {evaluation.split} set: they need both classes.")
         if self.task.select_by != "loss":
-            evaluation.criterion = -evaluation.metrics[_CRITERIA[self.task.select_by]]
+            evaluation.criterion = -evaluation.metrics[CRITERIA[self.task.select_by]]
 
     def on_end(self, run: Run) -> None:
         if run.stopping:
@@ -99,3 +98,4 @@ class ClassifierReports(Callback):
             picture = draw_confusion(title, counts, [labels[index] for index in shown])
             write_file(run.folder / f"{split}_classes.csv", csv_text([["label", *_COLUMNS], *rows]))
             write_file(run.folder / f"{split}_confusion.png", picture)
+            run.log_picture(f"{split}/confusion", picture)

@@ -6,6 +6,7 @@ from megalite.config import flag
 from megalite.specs import Values
 
 DEFAULT_SPLIT = "9,1"
+CRITERIA = {"loss": "loss", "accuracy": "accuracy", "f1": "macro F1", "mcc": "MCC", "auroc": "AUROC", "auprc": "AUPRC"}
 
 
 @dataclass(frozen=True, kw_only=True)

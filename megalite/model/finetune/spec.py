@@ -7,7 +7,7 @@ from megalite.model.bert.settings import EncoderSettings
 from megalite.model.finetune.hugging_face import ClassifierConverter
 from megalite.model.finetune.network import ClassifierStage
 from megalite.model.finetune.predictor import Classifier
-from megalite.model.finetune.settings import ClassifierSettings, derive
+from megalite.model.finetune.settings import CRITERIA, ClassifierSettings, derive
 from megalite.specs import ModelSpec
 
 _FOR_PRETRAINING = ("data_cache_path", "data_impl", "mmap_warmup", "mask_prob", "exclude")
@@ -23,5 +23,5 @@ SPEC = ModelSpec(
     converter=ClassifierConverter(),
     fine_tunes=("bert",),
     task_of_format_1={"splits_by_hash": False, "split_column": "none"},
-    result_is_best=True,
+    best_by=lambda settings: CRITERIA[settings[ClassifierSettings].select_by],
 )

@@ -21,8 +21,9 @@ from megalite.formats.proteins import to_letters
 from megalite.messages import count, notice, print_rank_0
 from megalite.model.msa.network import recording_row_attention
 from megalite.model.msa.samples import MSASample
+from megalite.model.msa.settings import MSASettings
 from megalite.mpu.grid import get_grid
-from megalite.training.callbacks import Callback
+from megalite.training.callbacks import Callback, Run
 
 
 @dataclass
@@ -38,6 +39,12 @@ class CollectAttention(Callback):
             return nullcontext()
         (index,) = micro_batch.samples
         return Collector.collecting(dataset, index)
+
+
+class DumpAttention(Callback):
+    def on_end(self, run: Run) -> None:
+        if run.settings[MSASettings].attention_save and not run.stopping:
+            Collector.dump(Path(run.settings.output.save or ".", "attention"))
 
 
 class Collector:

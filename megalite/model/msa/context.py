@@ -16,8 +16,10 @@ from torch import Tensor
 
 from megalite.kernels.attention import Backend
 from megalite.kernels.reorder import Reordering
+from megalite.kernels.rotary import Rotation
 from megalite.kernels.sequences import make_runs
 from megalite.kernels.tied_rows import Alignments
+from megalite.mpu.data import to_device
 from megalite.mpu.grid import Axis, get_grid
 from megalite.mpu.mappings import exchange_over_context
 from megalite.nn.context import Context
@@ -68,13 +70,25 @@ class AlignmentContext(Context):
     columns: Tensor  # for column attention: the `runs` of the columns that this rank attends over
     trade: ColumnTrade | None
     backend: Backend
+    rotation: Rotation | None  # by column, for row attention
 
     @classmethod
-    def of(cls, shapes: Shapes, keys: Tensor | None, device: torch.device, backend: Backend) -> "AlignmentContext":
+    def of(
+        cls,
+        shapes: Shapes,
+        keys: Tensor | None,
+        device: torch.device,
+        backend: Backend,
+        frequencies: Sequence[float] | None = None,
+    ) -> "AlignmentContext":
         axis = get_grid().context
         own_parts = [tokens[axis.share(len(tokens))] for tokens in _number_tokens(shapes)]
         total = sum(rows * columns for rows, columns in shapes)
         order = Reordering.of(np.concatenate([part.T.ravel() for part in own_parts]), total, device)
+        rotation = None
+        if frequencies:
+            positions = np.concatenate([np.arange(part.shape[1]).repeat(len(part)) for part in own_parts])
+            rotation = Rotation.of(to_device(positions, device), frequencies)
         return cls(
             shapes=shapes,
             keys=None if keys is None else keys.index_select(0, order.sources),
@@ -84,6 +98,7 @@ class AlignmentContext(Context):
             columns=make_runs(rows for rows, columns in shapes for _ in axis.share(columns)),
             trade=ColumnTrade.of(shapes, axis, device) if axis.size > 1 else None,
             backend=backend,
+            rotation=rotation,
         )
 
 

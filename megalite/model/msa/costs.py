@@ -25,8 +25,11 @@ class MSACosts(Costs):
 
     def mixing_activations(self, tokens: int) -> float:
         _, columns = self.largest_shape()
+        network = self.settings.network
         copies = 9 if self.settings.layout.context_parallel_size > 1 else 8  # Q, K, V and the output, twice
-        return copies * tokens * self.hidden + self.settings.network.num_attention_heads * columns**2
+        if network.qk_layernorm:
+            copies += 1 + 4 * self.norm_activations
+        return copies * tokens * self.hidden + network.num_attention_heads * columns**2
 
     def context_bytes(self, item_size: int) -> tuple[int, int]:
         layout = self.settings.layout

@@ -12,12 +12,15 @@ from megalite.checkpoint.convert import (
     Renaming,
     Weights,
     load_torch_file,
+    name_blocks,
     read_weights,
     settings_in,
+    with_zero_biases,
     write_import,
 )
 from megalite.checkpoint.folder import Checkpoint
 from megalite.checkpoint.regression import Regression
+from megalite.checkpoint.state import SavedModel
 from megalite.config.settings import Settings, resolve
 from megalite.files import atomic_file
 from megalite.formats.proteins import TOKENS
@@ -46,6 +49,14 @@ _NAMES = {
     r"norm": "emb_layer_norm_after",
     r"head\.norm": "lm_head.layer_norm",
     r"head": "lm_head",
+}
+_LACKING = {
+    "normalization": "RMSNorm",
+    "swiglu": True,
+    "qk_layernorm": True,
+    "untie_embeddings_and_output_weights": True,
+    "position_embedding_type": "rope",
+    "relative_position_bias": True,
 }
 _SIZES = {
     "num_layers": "layers",
@@ -87,6 +98,10 @@ class FairEsmConverter(Converter):
         if regression:
             regression.save(run, 0)
 
+    def explain_no_export(self, model: SavedModel) -> str | None:
+        blocks = name_blocks(model["flags"], _LACKING)
+        return blocks and f"fair-esm's model has no {blocks}"
+
     def export_model(self, checkpoint: Checkpoint, output: Path) -> None:
         settings = settings_in(checkpoint)
         network = settings.network
@@ -106,7 +121,7 @@ class FairEsmConverter(Converter):
             **{theirs: getattr(network, ours) for ours, theirs in _SIZES.items()},
         )
         model = {}
-        for name, tensor in _convert_weights(read_weights(checkpoint), settings).items():
+        for name, tensor in _convert_weights(with_zero_biases(read_weights(checkpoint)), settings).items():
             prefix = "encoder." if "lm_head" in name else "encoder.sentence_encoder."
             model[prefix + _swap_rows_and_columns(name)] = tensor
         with atomic_file(output) as file, atomic_file(_regression_file(output)) as beside:

@@ -18,10 +18,13 @@ from megalite.model.msa.context import AlignmentContext
 from megalite.model.msa.costs import MSACosts
 from megalite.model.msa.settings import FAIR_ESM_SHIFT, MSASettings
 from megalite.mpu.mappings import sum_over_context
-from megalite.nn.blocks import MLP, Attention, Dropout, MaskedHead, Norm, norm_and_drop
+from megalite.mpu.shards import split_parameter
+from megalite.nn.blocks import MLP, Attention, Dropout, MaskedHead, Norm, norm_and_drop, rotary_frequencies
 from megalite.nn.context import Context, select
 from megalite.nn.linear import make_table
-from megalite.nn.token_stage import TokenStage
+from megalite.nn.token_stage import ATTENTION_FLAGS, TokenStage
+
+_BIAS_REACH = 32  # columns. All that are further apart share the last bias on their side.
 
 _recorded_maps: list[Tensor] | None = None
 
@@ -39,9 +42,16 @@ def recording_row_attention() -> Iterator[list[Tensor]]:
 
 
 class RowAttention(Attention):
+    def __init__(self, network: NetworkSettings, has_distance_bias: bool) -> None:
+        super().__init__(network)
+        shape = network.num_attention_heads, 2 * _BIAS_REACH + 1
+        self.distance_bias = split_parameter(torch.zeros(shape), dim=0) if has_distance_bias else None
+
     def forward(self, x: Tensor, context: AlignmentContext) -> Tensor:
-        q, k, v = self.split_heads(self.qkv(context.enter(x)))
-        mixed, maps = tied_row_attention(q, k, v, context.alignments, self.dropout, sum_over_context)
+        q, k, v = self.split_heads(self.qkv(context.enter(x)), context.rotation)
+        mixed, maps = tied_row_attention(
+            q, k, v, context.alignments, self.dropout, sum_over_context, self.distance_bias
+        )
         if _recorded_maps is not None:
             _recorded_maps.extend(context.alignments.split_maps(maps, [columns for _, columns in context.shapes]))
         return self.out(mixed.flatten(1), context)
@@ -59,10 +69,10 @@ class ColumnAttention(Attention):
 
 
 class MSALayer(nn.Module):
-    def __init__(self, network: NetworkSettings) -> None:
+    def __init__(self, network: NetworkSettings, has_distance_bias: bool = False) -> None:
         super().__init__()
         self.row_norm = Norm(network)
-        self.row = RowAttention(network)
+        self.row = RowAttention(network, has_distance_bias)
         self.row_dropout = Dropout(network)
         self.column_norm = Norm(network)
         self.column = ColumnAttention(network)
@@ -84,13 +94,16 @@ class MSAEmbedding(nn.Module):
 
     def __init__(self, network: NetworkSettings, msa: MSASettings) -> None:
         super().__init__()
-        self.positions = make_table(network, network.max_position_embeddings + FAIR_ESM_SHIFT)
+        table_size = network.max_position_embeddings + FAIR_ESM_SHIFT
+        self.positions = None if network.is_rotary else make_table(network, table_size)
         self.rows = make_table(network, msa.max_row_embeddings, scale=0.1)  # a row that training never saw is near 0
         self.norm = Norm(network)
         self.dropout = Dropout(network)
 
     def forward(self, x: Tensor, inputs: Mapping[str, Tensor], context: Context) -> Tensor:
-        x = x + self.positions(inputs["positions"]) + self.rows(inputs["rows"])
+        if self.positions is not None:
+            x = x + self.positions(inputs["positions"])
+        x = x + self.rows(inputs["rows"])
         return call_compiled(norm_and_drop, x, self.norm, self.dropout, context.keys)
 
 
@@ -98,7 +111,13 @@ class MSAStage(TokenStage):
     """Whichever part of the model this rank holds."""
 
     kind = "msa"
-    shape_flags = (*TokenStage.shape_flags, "num_attention_heads", "max_row_embeddings", "fake_input")
+    shape_flags = (
+        *TokenStage.shape_flags,
+        *ATTENTION_FLAGS,
+        "max_row_embeddings",
+        "fake_input",
+        "relative_position_bias",
+    )
     task_flags = ("max_length", "max_tokens", "max_aligns")
 
     def __init__(
@@ -114,6 +133,7 @@ class MSAStage(TokenStage):
         settings = settings_of(config)
         settings = settings.replace(padded_vocab_size=settings.network.padded_vocab_size or len(TOKENS))
         super().__init__(settings, MSACosts, parallel_output)
+        self.frequencies = rotary_frequencies(settings.network)
         if self.first:
             self.build("embedding", lambda: MSAEmbedding(settings.network, settings[MSASettings]))
         if self.last:
@@ -121,12 +141,11 @@ class MSAStage(TokenStage):
             self.build("head", lambda: MaskedHead(settings.network, self.vocab_size))
 
     def make_layer(self, index: int) -> nn.Module:
-        return MSALayer(self.settings.network)
+        return MSALayer(self.settings.network, self.settings[MSASettings].relative_position_bias)
 
     def context(self, shapes: Sequence[tuple[int, ...]], device: torch.device) -> AlignmentContext:
-        return AlignmentContext.of(
-            shapes, self.draw_dropout_keys(shapes, device), device, self.choose_attention(device)
-        )
+        keys = self.draw_dropout_keys(shapes, device)
+        return AlignmentContext.of(shapes, keys, device, self.choose_attention(device), self.frequencies)
 
     def run(self, inputs: Mapping[str, Tensor], hidden: Tensor | None, context: Context, keep: Tensor | None) -> Tensor:
         """It takes and gives whole alignments, row by row, whatever the layers hold between."""
@@ -155,7 +174,7 @@ class MSAStage(TokenStage):
         """
         if tokentype_ids is not None:
             raise UserError("the MSA model has no token types: pass tokentype_ids=None.")
-        if x.ndim != (2 if self.first else 3):
+        if x.ndim != (2 if self.first or self.input_tensor is not None else 3):
             raise UserError(f"the MSA model takes one alignment, with no batch dimension, but got {list(x.shape)}.")
         rows, columns = x.shape[:2]
         if position_ids is None:

@@ -48,9 +48,8 @@ class _Block(nn.Module):
 
 class _RowBlock(_Block):
     def mix(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            x.unflatten(2, (3, self.heads, -1)).permute(2, 3, 0, 1, 4).flatten(3).unbind()
-        )  # `[heads, columns, -1]`
+        by_head = x.unflatten(2, (3, self.heads, -1)).permute(2, 3, 0, 1, 4)
+        q, k, v = by_head.flatten(3).unbind()  # `[heads, columns, rows * head size]`
         maps = torch.softmax(torch.bmm(q, k.mT).float() / q.shape[-1] ** 0.5, -1).to(x.dtype)
         return torch.bmm(maps, v).unflatten(2, (x.shape[1], -1)).permute(1, 2, 0, 3).flatten(2)
 

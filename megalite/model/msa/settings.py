@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megalite.config import flag
+from megalite.config.modern import muon_recipe
 from megalite.messages import notice
 from megalite.specs import Values
 
@@ -19,6 +20,9 @@ class MSASettings:
     max_length: int = flag(64, "most columns in a sample, counting [CLS]", least=2, in_recipe=True)
     max_row_embeddings: int = flag(None, "size of the row table (default: 1024, or what fits)", least=1)
     msa_shuffle: bool = flag(False, "take a random subset of the rows, not the first ones", in_recipe=True)
+    relative_position_bias: bool = flag(
+        False, "row attention learns a bias for each distance between columns", off="--no-relative-position-bias"
+    )
     fake_input: bool = flag(False, "shift positions by 2, as fair-esm does; the data stay real")
     attention_save: bool = flag(False, "train nothing, and collect each alignment's row attention")
     eval_max_length: int = flag(
@@ -61,4 +65,13 @@ def imply(values: Values) -> Values:
         "eval_iters": None,
         "micro_batch_size": 1,
         "num_layers_per_virtual_pipeline_stage": None,
+    }
+
+
+def modern(values: Values) -> Values:
+    return {
+        **muon_recipe(values, rate=6e-3),
+        "swiglu": True,
+        "position_embedding_type": "rope",
+        "relative_position_bias": True,
     }

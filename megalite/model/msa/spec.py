@@ -8,7 +8,7 @@ from megalite.model.msa.fair_esm import FairEsmConverter
 from megalite.model.msa.network import MSAStage
 from megalite.model.msa.plain import PlainMSA, make_random_samples
 from megalite.model.msa.predictor import MSAPredictor
-from megalite.model.msa.settings import PRESETS, MSASettings, derive, imply
+from megalite.model.msa.settings import PRESETS, MSASettings, derive, imply, modern
 from megalite.specs import ModelSpec, Yardstick
 from megalite.training.callbacks import Callback
 
@@ -31,6 +31,7 @@ SPEC = ModelSpec(
     without=(*TEXT_OPTIONS, "merge_file", "tokenizer_model", "vocab_size", "tokenizer_from", "encoding"),
     hidden=("seq_length", "tokenizer_type", "vocab_file"),
     presets=PRESETS,
+    modern=modern,
     derive=derive,
     imply=imply,
     tokenizer_type="MSA",
