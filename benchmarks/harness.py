@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -56,6 +56,7 @@ class Case:
     peers: Mapping[str, Peer]
     compiled: tuple[bool, ...] = (False, True)
     threads: int | None = None
+    decided: Mapping[str, object] = field(default_factory=dict)  # the settings that real data would decide
 
     @property
     def contenders(self) -> list[tuple[str, bool]]:
@@ -117,6 +118,7 @@ def _measure(case: Case, name: str, compiled: bool, seconds: float) -> Iterator[
         torch.set_num_threads(case.threads)
     compile_flag = "--compile" if compiled and is_ours else "--no-compile"
     settings = settle(case.script, f"{case.flags} --device {case.device} {compile_flag} --lr 1e-4".split())
+    settings = settings.replace(**case.decided)
     if on_gpu and not is_ours:
         torch.backends.cuda.enable_cudnn_sdp(True)  # a peer keeps PyTorch's default, from before it compiles
     samples = case.make_samples(settings)

@@ -55,6 +55,7 @@ class ModelSpec:
     callbacks: "Callable[[Settings], Sequence[Callback]]" = lambda settings: ()  # what its flags add to any script
     converter: "Converter | None" = None  # to and from another library's files
     yardstick: Yardstick | None = None
+    variants: "Mapping[str, ModelSpec]" = field(default_factory=dict)  # that its script trains, by the flag for each
     fine_tunes: Collection[str] = ()  # the other kinds of model whose weights it can start from
     task_of_format_1: Values = field(default_factory=dict)  # what those checkpoints imply, and later ones record
     best_by: "Callable[[Settings], str] | None" = None  # the validation metric, if the best checkpoint is the result
@@ -87,4 +88,7 @@ def all_specs() -> list[ModelSpec]:
 
 
 def find_spec(kind: str | None) -> ModelSpec | None:
-    return next((spec for spec in all_specs() if spec.kind == kind), None) if kind else None
+    if not kind:
+        return None
+    specs = (one for spec in all_specs() for one in (spec, *spec.variants.values()))
+    return next((spec for spec in specs if spec.kind == kind), None)

@@ -140,3 +140,32 @@ def megalite(capsys):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def assay(alignments, tmp_path_factory):
+    """A table with a row for each alignment's query, and a label of each kind that follows from its letters."""
+    path = tmp_path_factory.mktemp("assay") / "assay.csv"
+    rows = ["id,sequence,split,weight,charge,a,b,words,states"]
+    for number, file in enumerate(sorted(alignments.iterdir())[2:]):
+        query = file.read_text().split()[1]
+        weight = "NA" if number == 3 else 5000 + 110 * len(query)
+        charge = sum(map(query.count, "KR")) - sum(map(query.count, "DE")) + number / 100
+        words = ";".join(letter for letter in "AWY" if letter in query)
+        states = "".join("H" if letter in "AELMQK" else "E" if letter in "VIYFW" else "C" for letter in query)
+        split = ("train", "train", "valid", "train", "test")[number % 5]
+        labels = f"{weight},{charge},{int('A' in query)},{'' if number == 5 else int('W' in query)},{words},{states}"
+        rows.append(f"{file.stem},{query},{split},{labels}")
+    path.write_text("\n".join(rows) + "\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def small_tuning(assay):
+    """Its longer proteins are over the length."""
+    return f"{_SMALL} --data-path {assay} --seq-length 16 --max-tokens 64 --lr 0.01"
+
+
+@pytest.fixture(scope="session")
+def small_msa_tuning(small_tuning, alignments):
+    return f"{small_tuning} --alignments {alignments} --msa-shuffle"

@@ -108,7 +108,8 @@ def test_a_run_that_a_release_began_goes_on_as_if_it_had_never_stopped(release, 
     train_released(release, script, run)
     expected = expected_of(release)["metrics"][script]
     assert len(expected) > STOP
-    assert timeless(run) == [pytest.approx(line, abs=1e-4) for line in expected]
+    lines = [{name: line[name] for name in theirs} for line, theirs in zip(timeless(run), expected, strict=True)]
+    assert lines == [pytest.approx(line, abs=1e-4) for line in expected]
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)

@@ -24,9 +24,10 @@ COMMANDS = {
     "embed": "write embeddings of alignments, sequences or text",
     "fill-mask": "show the likeliest tokens for a [MASK]",
     "generate": "continue or answer a prompt",
-    "classify": "label new sequences or texts",
+    "predict": "run a fine-tuned model on new sequences, texts or alignments",
+    "classify": "the same",
 }
-_MODULES = {"import": "import_model"}
+_MODULES = {"import": "import_model", "classify": "predict"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from megalite.cli.models import add_column_arguments, add_model_arguments, load, read_unlabelled, with_progress
+from megalite.cli.models import add_column_arguments, add_model_arguments, load, make_reader, with_progress
 from megalite.config.flags import Parser, flag_name, pick
 from megalite.files import UniqueNames, as_relative_path, atomic_file, note_inputs
 from megalite.formats.alignments import find_alignments
@@ -55,7 +55,7 @@ def _embed(args: Namespace) -> Iterator[Embedding]:
     else:
         for name in limits:
             notice(f"{flag_name(name)} is for alignments, and has no effect here.")
-        examples = read_unlabelled(args.inputs, args, model.settings[ColumnSettings])
+        examples = make_reader(args, model.settings[ColumnSettings]).read(args.inputs)
         yield from model.embed_examples(examples, args.inputs[0])
 
 

@@ -1,7 +1,7 @@
 """What the commands that run a model share."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -11,7 +11,7 @@ from megalite.config.flags import Parser
 from megalite.config.groups import InputSettings
 from megalite.files import note_inputs
 from megalite.formats.columns import ColumnSettings
-from megalite.formats.examples import ExampleReader, Examples
+from megalite.formats.examples import ExampleReader
 from megalite.inference.load import load_model
 from megalite.messages import UserError
 from megalite.specs import all_specs
@@ -46,10 +46,11 @@ def load(args: Namespace, *abilities: type) -> Any:
     return model
 
 
-def read_unlabelled(paths: Sequence[str], args: Namespace, trained_on: ColumnSettings) -> Examples:
+def make_reader(args: Namespace, trained_on: ColumnSettings) -> ExampleReader:
+    """For examples with no labels."""
     given = vars(args)
     columns = ColumnSettings(text_column=given.get("text_column", trained_on.text_column), header=given.get("header"))
-    return ExampleReader(InputSettings(encoding=args.encoding), columns, labelled=False, given=given).read(paths)
+    return ExampleReader(InputSettings(encoding=args.encoding), columns, labelled=False, given=given)
 
 
 def with_progress(items: Iterable[Item], what: str) -> Iterable[Item]:

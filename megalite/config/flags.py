@@ -29,6 +29,7 @@ class Flag:
     excludes: Sequence[str] = ()  # settings that cannot be on beside it
     in_recipe: bool = False  # a resumed run may change it, but is then another run
     only_if_given: bool = False  # to name its default is not the same as to leave it out, so config.yaml does not
+    repeats: bool = False  # a list, to which each use of the flag adds
     count: int | None = None  # of the values in a list, if that is fixed
 
 
@@ -158,7 +159,8 @@ def _parsing_options(kind: type, about: Flag) -> dict[str, Any]:
     if kind is bool:
         return {"action": "store_true"}
     if get_origin(kind) is list:
-        return {"nargs": about.count or "+", "type": get_args(kind)[0], "metavar": about.metavar}
+        action = "extend" if about.repeats else "store"
+        return {"action": action, "nargs": about.count or "+", "type": get_args(kind)[0], "metavar": about.metavar}
     if about.choices:
         return {"choices": about.choices}
     return {"type": kind, "metavar": about.metavar or {int: "N", float: "X"}.get(kind, "TEXT")}

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,8 +93,8 @@ def _convert(action: argparse.Action, name: str, words: list[str]) -> object:
         return _TRUTHS[words[0].lower()] != is_reversed
     if action.nargs in (None, "?"):
         return _convert_word(action, words[0])
-    if len(words) == 1 and not os.path.exists(words[0]):
-        words = words[0].split()  # a blend, as on the command line
+    if len(words) == 1 and re.match(r"[\d.]+\s", words[0]) and not os.path.exists(words[0]):
+        words = words[0].split()  # numbers or a blend, as on the command line
     if isinstance(action.nargs, int) and len(words) != action.nargs:
         raise ValueError(f"must be {action.nargs} values")
     if action.nargs == "+" and not words:

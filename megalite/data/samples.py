@@ -1,12 +1,13 @@
 """Datasets in which sample `i` is a pure function of the seed and `i`, so that a run's position is one integer."""
 
 import bisect
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 import torch
@@ -30,10 +31,10 @@ class Packed:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.tensors[name]
 
-    def to(self, device: torch.device) -> "Packed":
+    def to(self, device: torch.device) -> Self:
         """Without waiting for the device, where the tensors are pinned."""
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
-        return Packed(moved, self.shapes, self.counts)
+        return dataclasses.replace(self, tensors=moved)
 
     @property
     def num_tokens(self) -> int:

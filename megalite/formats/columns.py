@@ -14,7 +14,7 @@ from megalite.formats.tables import Row, Table, to_key
 from megalite.messages import UserError, notice
 
 TEXT_NAMES = ("sequence", "text", "sentence", "seq", "input_ids", "visits")
-LABEL_NAMES = ("label", "class", "target", "labels")
+LABEL_NAMES = ("label", "class", "target", "labels", "dms_score")
 ID_NAMES = ("id", "name", "accession", "idx", "index")
 SPLIT_NAMES = ("split", "set")
 _HEADER_CELL = re.compile(r"([^\W\d][\w ]{0,30})?")
@@ -26,21 +26,29 @@ class ColumnSettings:
     """tables of examples"""
 
     text_column: str | None = flag(None, "a name, or a number from 1 (default: detected)", metavar="COLUMN")
-    label_column: str | None = flag(None, "a name, or a number from 1 (default: detected)", metavar="COLUMN")
+    label_column: list[str] | str | None = flag(
+        None, "the same; several for several targets or labels", metavar="COLUMN", repeats=True
+    )
     split_column: str | None = flag(
         None, "the one that says train, valid or test; none to ignore it (default: split or set)", metavar="COLUMN"
     )
     header: bool | None = flag(None, "the first row names the columns (default: detected)", off="--no-header")
 
     @property
+    def label_columns(self) -> list[str]:
+        return (
+            [self.label_column] if isinstance(self.label_column, str) else list(dict.fromkeys(self.label_column or []))
+        )
+
+    @property
     def known_names(self) -> list[str]:
-        chosen = (self.text_column, self.label_column, self.split_column)
+        chosen = (self.text_column, *self.label_columns, self.split_column)
         return [*(name for name in chosen if name and not name.isdecimal()), *TEXT_NAMES, *LABEL_NAMES, *ID_NAMES]
 
 
 class Roles(NamedTuple):
-    text: str
-    label: str | None
+    text: str | None
+    labels: list[str]
     name: str | None
     split: str | None
 
@@ -83,29 +91,35 @@ class RoleFinder:
         self.place = f"{table.source.path}, line {table.header_line or rows[0].number}" if table else rows[0].place
         self.inventory = f"it has {', '.join(self.columns)}{' and no header' if table and not table.header else ''}"
 
-    def find_roles(self, labelled: bool) -> Roles:
+    def find_roles(self, labelled: bool, needs_text: bool = True) -> Roles:
+        settings = self.settings
         name = self._first_of(ID_NAMES)
-        text = self._find("text_column", TEXT_NAMES)
-        label = self._find("label_column", LABEL_NAMES) if labelled else None
-        split = self._find("split_column", SPLIT_NAMES) if labelled and self.settings.split_column != "none" else None
-        if split in (text, label):
+        text = self._find("text_column", settings.text_column, TEXT_NAMES)
+        labels = []
+        split = None
+        if labelled:
+            found = (self._find("label_column", one, LABEL_NAMES) for one in settings.label_columns or [""])
+            labels = [label for label in found if label]
+        if settings.split_column != "none":
+            split = self._find("split_column", settings.split_column, SPLIT_NAMES)
+        if split in (text, *labels):
             split = None
 
-        free = [one for one in self.columns if one not in (label, name, split, *LABEL_NAMES)]
-        if text is None and free:
+        free = [one for one in self.columns if one not in (*labels, name, split, *LABEL_NAMES)]
+        if text is None and free and needs_text:
             text = max(free, key=self._count_characters)
             if len(self.columns) > 1:
                 notice(f"{self.place}: column {text} is taken for the text. --text-column names another.")
-        free = [one for one in self.columns if one not in (text, name, split)]
-        if labelled and label is None and len(free) == 1:
-            label = free[0]
-            notice(f"{self.place}: column {label} is taken for the label. --label-column names another.")
-        if text is None or (labelled and label is None):
-            role = "text" if text is None else "label"
+        free = [one for one in self.columns if one not in (text, name, split, "validation" if split else None)]
+        if labelled and not labels and len(free) == 1:
+            labels = free
+            notice(f"{self.place}: column {free[0]} is taken for the label. --label-column names another.")
+        if (text is None and needs_text) or (labelled and not labels):
+            role = "text" if text is None and needs_text else "label"
             raise UserError(
                 f"{self.place}: no column is clearly the {role} ({self.inventory}). Name it with --{role}-column."
             )
-        return Roles(text, label, name, split)
+        return Roles(text, labels, name, split)
 
     def _count_characters(self, column: str) -> int:
         """In its different values: the text is the column that says the most."""
@@ -114,8 +128,7 @@ class RoleFinder:
     def _first_of(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self.all_columns), None)
 
-    def _find(self, setting: str, usual_names: Iterable[str]) -> str | None:
-        chosen = getattr(self.settings, setting)
+    def _find(self, setting: str, chosen: str | None, usual_names: Iterable[str]) -> str | None:
         if chosen and to_key(chosen) in self.all_columns:
             return to_key(chosen)
         if chosen and chosen.isdecimal() and 0 < int(chosen) <= len(self.all_columns):

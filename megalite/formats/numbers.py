@@ -10,6 +10,7 @@ import numpy as np
 from megalite.messages import UserError
 
 DECIMAL_MARKS = {"point": ".", "comma": ","}
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "n.a.", "nan", "null", "none", "nd", "n.d.", "-", "?", "."}
 
 
 def _number_pattern(mark: str, separator: str) -> re.Pattern[str]:
@@ -29,6 +30,15 @@ def parse_number(cell: str, mark: str) -> float:
     separator = "," if mark == "." else "."
     value = float(re.sub(f"[{separator}'%]", "", text).replace(",", "."))
     return value / 100 if text.endswith("%") else value
+
+
+def without_zero_decimals(cell: str) -> str:
+    """A spreadsheet, or pandas, may have made 1 into 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", cell)
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
 
 
 def is_number(cell: str) -> bool:

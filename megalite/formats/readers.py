@@ -122,7 +122,7 @@ def read_sequences(source: Input, settings: InputSettings) -> Records:
     if has_typed_rows(source) or is_table(source):
         records = _read_sequence_column(source, settings)
     elif is_fasta(source):
-        records = _read_fasta(source, settings)
+        records = read_fasta(source, settings)
     elif re.search(r"(?m)^\s*>", head_text(source)):
         raise UserError(f"{source.path}, line 1: FASTA starts with a >name line. Add one.")
     else:
@@ -147,7 +147,7 @@ def _read_sequence_lines(source: Input, settings: InputSettings) -> Records:
     return map_entries(make_record, read_filled_lines(source, settings.encoding))
 
 
-def _read_fasta(source: Input, settings: InputSettings) -> Records:
+def read_fasta(source: Input, settings: InputSettings) -> Records:
     record = None
     for number, text in raise_at_bad(read_data_lines(source, settings.encoding)):
         text = text.strip()

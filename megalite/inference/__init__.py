@@ -10,10 +10,19 @@ if TYPE_CHECKING:
     from megalite.inference.predictor import Predictor
     from megalite.model.aft.predictor import Generator
     from megalite.model.bert.predictor import Encoder
-    from megalite.model.finetune.predictor import Classifier
+    from megalite.model.finetune.predictor import Classifier, MSAClassifier
     from megalite.model.msa.predictor import MSAPredictor
 
-__all__ = ["Classifier", "Encoder", "Generator", "MSAPredictor", "Predictor", "load_model", "read_alignment"]
+__all__ = [
+    "Classifier",
+    "Encoder",
+    "Generator",
+    "MSAClassifier",
+    "MSAPredictor",
+    "Predictor",
+    "load_model",
+    "read_alignment",
+]
 
 __getattr__ = load_on_use(
     __name__,
@@ -21,8 +30,9 @@ __getattr__ = load_on_use(
         "Predictor": "megalite.inference.predictor",
         "load_model": "megalite.inference.load",
         "read_alignment": "megalite.formats.alignments",
-        # Released import paths:
+        # The models' own, which lie above this folder:
         "Classifier": "megalite.model.finetune.predictor",
+        "MSAClassifier": "megalite.model.finetune.predictor",
         "Encoder": "megalite.model.bert.predictor",
         "Generator": "megalite.model.aft.predictor",
         "MSAPredictor": "megalite.model.msa.predictor",

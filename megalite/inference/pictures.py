@@ -1,7 +1,8 @@
-"""Contact maps, heat maps of variants and confusion matrices, as PNG."""
+"""Contact maps, heat maps of variants, confusion matrices and scatter plots, as PNG."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -85,4 +86,25 @@ def draw_confusion(title: str, counts: np.ndarray, labels: Sequence[str]) -> byt
     panel.set_xticks(range(len(labels)), names, rotation=40, ha="right")
     panel.set_yticks(range(len(labels)), names)
     panel.set(xlabel="predicted", ylabel="true", title=title)
+    return render(figure)
+
+
+class Scatter(NamedTuple):
+    title: str
+    measured: np.ndarray
+    predicted: np.ndarray
+
+
+def draw_scatters(scatters: Sequence[Scatter], same_units: bool = True) -> bytes:
+    """Predicted against measured. In the same units, a line shows where they are equal."""
+    columns = min(3, len(scatters))
+    rows = math.ceil(len(scatters) / columns)
+    figure = new_figure(4.6 * columns, 4.4 * rows)
+    for place, (title, measured, predicted) in enumerate(scatters, 1):
+        panel = figure.add_subplot(rows, columns, place, title=title, xlabel="measured", ylabel="predicted")
+        is_crowded = len(measured) > 500
+        panel.plot(measured, predicted, "o", ms=2.5 if is_crowded else 5, alpha=0.3 if is_crowded else 0.7, mew=0)
+        if same_units and len(measured):
+            panel.plot(*[[measured.min(), measured.max()]] * 2, color="gray", linewidth=1)
+        panel.grid(alpha=0.25)
     return render(figure)

@@ -11,7 +11,7 @@ from torch import Tensor
 from megalite.checkpoint.folder import Checkpoint
 from megalite.data.samples import Packed
 from megalite.data.tokenizing import choose_tokenizer
-from megalite.formats.examples import Example
+from megalite.formats.examples import Example, ExampleReader
 from megalite.messages import UserError
 from megalite.nn.stage import Stage
 from megalite.tokenizer import Tokenizer
@@ -49,16 +49,10 @@ class EncodesText(ABC):
     def embed_examples(self, examples: Iterable[Example | UserError], origin: str) -> Iterator[Embedding]: ...
 
 
-class Classifies(ABC):
-    @property
+class Predicts(ABC):
     @abstractmethod
-    def labels(self) -> list[str]: ...
-
-    @abstractmethod
-    def classify_examples(
-        self, examples: Iterable[Example | UserError], origin: str
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        """Each one's name, and its probability for each label."""
+    def predict_table(self, path: str, reader: ExampleReader, alignments: str | None) -> Iterator[list[object]]:
+        """A header, and then a row for each input of the file."""
 
 
 class Generates(ABC):

@@ -14,7 +14,7 @@ from megalite.model.bert.network import (
     BertModelLastStage,
     BertStage,
 )
-from megalite.model.finetune.network import ClassifierStage
+from megalite.model.finetune.network import ClassifierStage, MSAClassifierStage
 from megalite.model.msa.network import (
     MSAModel,
     MSAModelFirstStage,
@@ -42,6 +42,7 @@ __all__ = [
     "Context",
     "Costs",
     "Dropout",
+    "MSAClassifierStage",
     "MSAModel",
     "MSAModelFirstStage",
     "MSAModelIntermediateStage",

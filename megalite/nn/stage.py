@@ -35,6 +35,7 @@ class Stage(nn.Module):
     kind: ClassVar[str | None] = None  # the model's name in a checkpoint
     shape_flags: ClassVar[tuple[str, ...]] = ()  # the settings that a checkpoint must agree with
     task_flags: ClassVar[tuple[str, ...]] = ()  # those that it records too, but that fine-tuning may change
+    head_flags: ClassVar[tuple[str, ...]] = ()  # those of the latter that a resumed run may not change
     optional_parts: ClassVar[tuple[str, ...]] = ()  # the heads, which a pretrained model may lack
     compiles_layers: ClassVar[bool] = False  # each layer can be one compiled call: see `Context`
     ends: tuple[bool, bool] | None = None  # (first, last), for a class or a model that is one kind of stage

@@ -129,8 +129,12 @@ class TokenStage(Stage):
 
     @functools.cached_property
     def _passes(self) -> list[int]:
-        """Of each layer's work in a step. Backward counts as two, and a frozen layer has none."""
-        return [3 if next(layer.parameters()).requires_grad else 1 for layer in self.layers.values()]
+        """Of each layer's work in a step. Backward has one for the inputs, and one for weights that train."""
+        passes = []
+        for layer in self.layers.values():
+            trains = [parameter.requires_grad for parameter in layer.parameters()]
+            passes.append(3 if all(trains) else 2 if any(trains) else 1)
+        return passes
 
     def _count_layer_flops(self, batch: Packed, kept: int) -> None:
         costs = self.costs

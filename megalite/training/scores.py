@@ -20,12 +20,12 @@ class Sums:
 
     The loop divides each sum by the count of that name over the whole global batch, so the result does not depend on
     how the batch was cut. It minimises the total of `losses`, and reports those and the `metrics`. `outputs`
-    has a row for each sample, which evaluation gathers.
+    has a row or a tensor for each sample, which evaluation gathers.
     """
 
     losses: dict[str, Tensor]
     metrics: dict[str, Tensor] = field(default_factory=dict)
-    outputs: Tensor | None = None
+    outputs: Tensor | Sequence[Tensor] | None = None
 
 
 class Scores:
@@ -36,7 +36,7 @@ class Scores:
         self.batch_size = len(batch.samples)
         self.totals: dict[str, Value] = {}
         self.losses: list[tuple[MicroBatch, Tensor]] = []
-        self.outputs: list[tuple[Sequence[int], Tensor]] = []
+        self.outputs: list[tuple[Sequence[int], Tensor | Sequence[Tensor]]] = []
         self.denominators: dict[str, Tensor] = {}
         if loss_names:
             counts = [sum(micro.data.counts[name] for micro in batch.micro_batches) for name in loss_names]
@@ -62,8 +62,8 @@ class Scores:
         for name, total in (sums.losses | sums.metrics).items():
             self._add_total(f"sum/{name}", total)
             self._add_total(f"count/{name}", micro.data.counts[name])
-        if sums.outputs is not None:
-            self.outputs.append((micro.samples, sums.outputs.detach()))
+        if sums.outputs is not None and not torch.is_grad_enabled():
+            self.outputs.append((micro.samples, sums.outputs))
         first, *others = (total / self.denominators[name] for name, total in sums.losses.items())
         return sum(others, first)
 

@@ -66,7 +66,7 @@ def choose_start(settings: Settings, cleanup: ExitStack) -> Start:
 
     weights_only |= checkpoint.state["optimizer"] is None  # an imported model has weights alone
     check_kind(checkpoint, settings.model_type, weights_only)
-    _check_flags(checkpoint, settings)
+    _check_flags(checkpoint, settings, weights_only)
     if not weights_only and not output.skip_train:
         _check_optimizer(checkpoint, settings)
     return Start(_inherit(checkpoint, settings, weights_only), checkpoint, weights_only)
@@ -99,17 +99,25 @@ def check_kind(checkpoint: Checkpoint, kind: str | None, weights_only: bool) -> 
     spec = find_spec(kind)
     if kind in (None, checkpoint.kind) or (weights_only and spec and checkpoint.kind in spec.fine_tunes):
         return
-    raise UserError(
-        f"{checkpoint.path} holds a model of the kind {checkpoint.kind or 'custom'}, and this script's is {kind}. Use "
-        "the script that saved it, or another folder."
-    )
+    mend = "Use the script that saved it, or another folder"
+    for flag, variant in spec.variants.items() if spec else ():
+        if checkpoint.kind in (variant.kind, *variant.fine_tunes):
+            mend = f"Add {flag}"
+    theirs = checkpoint.kind or "custom"
+    raise UserError(f"{checkpoint.path} holds a model of the kind {theirs}, and this script's is {kind}. {mend}.")
 
 
-def _check_flags(checkpoint: Checkpoint, settings: Settings) -> None:
+def _check_flags(checkpoint: Checkpoint, settings: Settings, weights_only: bool) -> None:
     values = settings.flatten()
+    model = checkpoint.state["model"]
+    if weights_only:  # a new run may add a part that the checkpoint has no value for
+        fixed = {name: value for name, value in model["flags"].items() if value is not None}
+    else:
+        head_flags = checkpoint.spec.stage.head_flags if checkpoint.spec else ()
+        fixed = model["flags"] | {name: model["task"][name] for name in head_flags}
     unlike = [
         f"{flag_name(name)} is {value} there and {values[name]} here"
-        for name, value in checkpoint.state["model"]["flags"].items()
+        for name, value in fixed.items()
         if name in settings.given and values[name] != value
     ]
     if unlike:
@@ -232,7 +240,7 @@ def _without_new_parts(held: list[Held], stage: Stage, checkpoint: Checkpoint, r
 
 def _part_of(name: str) -> str:
     """`head`, of `model.head.dense.weight`."""
-    return name.split(".")[1]
+    return "adapters" if ".lora_" in name else name.split(".")[1]
 
 
 def _note_changes(checkpoint: Checkpoint, trainer: Trainer, train_data: Dataset | None) -> None:

@@ -169,7 +169,7 @@ class Trainer:
                 return None
             if mine:
                 for indices, rows in scores.outputs:
-                    outputs.update(zip(indices, rows.float().cpu().numpy(), strict=True))
+                    outputs.update(zip(indices, (row.float().cpu().numpy() for row in rows), strict=True))
 
         for theirs in get_grid().world.gather_objects(outputs):
             outputs |= theirs

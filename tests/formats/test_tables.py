@@ -91,8 +91,8 @@ def labelled(labels):
 
 def test_measurements_are_no_classes_unless_the_user_says_so(tune):
     text = labelled(f"0.{number % 10}7" for number in range(40))
-    with pytest.raises(UserError, match=r"regression.*--task class"):
-        tune(text)
+    tune(text)
+    assert tune.labels == ["label"] and "the task is regression" in tune.output
     tune(text, "--task", "class")
     assert len(tune.labels) == 10
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from megalite import load_model
-from megalite.model.finetune.reports import compute_figures
+from megalite.model.finetune.settings import ClassifierSettings
+from megalite.model.finetune.tasks import make_task
 from tests.jobs import curve, saved_tensors, start, train
 
 SCRIPT = "finetune_classifier.py"
@@ -16,7 +17,8 @@ SCRIPT = "finetune_classifier.py"
 def test_the_figures_are_those_worked_out_by_hand_and_nan_where_undefined():
     positive = np.array([0.9, 0.7, 0.6, 0.4, 0.2])
     probabilities = np.stack([1 - positive, positive], 1)
-    expected = {"macro F1": 0.8, "MCC": 2 / 3, "AUROC": 5 / 6, "AUPRC": (1 + 2 / 3) / 2}
+    compute_figures = make_task(ClassifierSettings()).compute_figures
+    expected = {"accuracy": 0.8, "macro F1": 0.8, "MCC": 2 / 3, "AUROC": 5 / 6, "AUPRC": (1 + 2 / 3) / 2}
     assert compute_figures(np.array([1, 0, 1, 0, 0]), probabilities) == pytest.approx(expected)
     assert np.isnan(compute_figures(np.ones(5, int), probabilities)["AUROC"])
 
@@ -24,7 +26,7 @@ def test_the_figures_are_those_worked_out_by_hand_and_nan_where_undefined():
 @pytest.fixture(scope="module")
 def tuned(small_bert, texts, tmp_path_factory):
     folder, table = tmp_path_factory.mktemp("tuned"), texts / "topics.csv"
-    train("pretrain_bert.py", folder / "bert", small_bert)
+    train("pretrain_bert.py", folder / "bert", small_bert, "--num-layers 4")
     flags = "--frozen-layers 2 --hidden-dropout 0.05 --epochs 6 --global-batch-size 8 --micro-batch-size 3"
     flags += " --lr 0.03 --pooling mean"
     paths = "--pretrained", folder / "bert", "--train-data-path", table, "--test-data-path", table

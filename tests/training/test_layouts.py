@@ -26,6 +26,11 @@ MODELS = {  # the script, the fixture with its flags, and more flags
     "local": ("pretrain_aft.py", "small_aft", "--frequency-penalty 0.5"),
     "full": ("pretrain_aft.py", "small_aft", "--aft-variant full --optimizer lamb"),
     "classifier": ("finetune_classifier.py", "small_classifier", "--optimizer lamb --class-weights"),
+    "regression": ("finetune_classifier.py", "small_tuning", "--label-column weight charge --lora-rank 2 --swiglu"),
+    "multilabel": ("finetune_classifier.py", "small_tuning", "--label-column a b --pooling mean --optimizer muon"),
+    "token": ("finetune_classifier.py", "small_tuning", "--label-column states --class-weights"),
+    "msa-token": ("finetune_classifier.py", "small_msa_tuning", "--label-column states --lora-rank 3"),
+    "msa-regression": ("finetune_classifier.py", "small_msa_tuning", "--label-column charge --pooling mean"),
 }
 
 
@@ -82,7 +87,7 @@ class Runs:
         ]
         for line, expected in zip(ours, theirs, strict=True):
             for name, value in expected.items():
-                tolerance = {"rel": 1e-3} if name == "grad norm" else {"abs": 1e-4}
+                tolerance = {"rel": 1e-3} if name in ("grad norm", "rmse") else {"abs": 1e-4}
                 assert line[name] == pytest.approx(value, **tolerance), (name, line["iteration"])
 
     def check_gradients(self, run):
@@ -110,6 +115,8 @@ def runs_of(request, device, tmp_path_factory):
 
 
 LAYOUTS = {"msa": EVERY_LAYOUT, "modern": [layout(2, data=2, micro=2), *EVERY_LAYOUT[-2:]]}
+LAYOUTS |= dict.fromkeys(("regression", "multilabel", "token"), FEW_LAYOUTS[1:])
+LAYOUTS |= {"msa-token": EVERY_LAYOUT[-2:-1], "msa-regression": [layout(2, data=2, micro=2, context=2)]}
 CASES = [(model, *one) for model in MODELS for one in LAYOUTS.get(model, FEW_LAYOUTS)]
 
 
@@ -166,7 +173,7 @@ def test_the_checks_fail_when_an_all_reduce_is_taken_out(runs_of, axis, patch, t
 
 
 @pytest.mark.parametrize("device", ["cpu"], scope="session")
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", list(MODELS)[:-4])  # the other tasks have no state of their own
 def test_a_run_resumed_on_a_second_and_a_third_layout_is_the_unbroken_run(runs_of, model, tmp_path):
     runs = runs_of(model, 4)
     runs.train(tmp_path, f"--exit-interval 2 {SHARDED} {SEQUENCE}", tensor=2, data=2)

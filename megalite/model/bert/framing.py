@@ -16,6 +16,8 @@ from megalite.messages import UserError, count, notice
 from megalite.model.bert.settings import EncoderSettings
 from megalite.tokenizer import ProteinTokenizer, Tokenizer
 
+ANY_LENGTH = 1 << 31
+
 
 class Framed(NamedTuple):
     tokens: np.ndarray
@@ -61,12 +63,22 @@ def count_segments(encoder: EncoderSettings, needed: int) -> int:
 
 
 class Encoded(NamedTuple):
-    name: str
-    place: str
+    source: Example
     framed: Framed
-    label: str | None
-    split: str | None
     digest: bytes  # of the whole text, which no tokenizer or length changes
+
+    @property
+    def name(self) -> str:
+        return self.source.record.name
+
+    @property
+    def place(self) -> str:
+        return self.source.record.place
+
+    @property
+    def length(self) -> int:
+        """Without `[CLS]` and `[SEP]`."""
+        return len(self.framed.tokens) - 2
 
 
 @dataclass
@@ -93,7 +105,7 @@ class ExampleEncoder:
                 kept = "the latest visits"
             framed = self._fit(ids, np.array(record.numbers[0]) if record.numbers else None)
             digest = hashlib.blake2b(ascii(record.texts).encode(), digest_size=12).digest()
-            yield Encoded(record.name, record.place, framed, example.label, example.split, digest)
+            yield Encoded(example, framed, digest)
         if cut:
             notice(f"{origin}: {count(cut, 'example')} over {self.room:,} tokens, cut to {kept}.")
         if unknown:

@@ -68,7 +68,7 @@ _NAMES = {
         r"output": "cls.predictions.decoder",
         r"pooler": "bert.pooler.dense",
         r"binary": "cls.seq_relationship",
-        r"classes": "classifier",
+        r"classes|residue_classes": "classifier",
     },
     "esm": {
         _LAYER + r"mixer\.qkv": r"esm.encoder.layer.\1.attention.self.{}",
@@ -85,6 +85,7 @@ _NAMES = {
         r"output": "lm_head.decoder",
         r"pooler": "classifier.dense",
         r"classes": "classifier.out_proj",
+        r"residue_classes": "classifier",
     },
 }
 
@@ -129,6 +130,9 @@ class HuggingFaceConverter(Converter):
         task = "PreTraining" if "binary.weight" in weights else "MaskedLM"
         return {"architectures": [f"{family.title()}For{task}"]}
 
+    def prepare_weights(self, weights: Weights, settings: Settings) -> Weights:
+        return weights
+
     def make_code_files(self, settings: Settings) -> dict[str, bytes]:
         return {}
 
@@ -138,7 +142,7 @@ class HuggingFaceConverter(Converter):
         encoder = settings[EncoderSettings]
         family = "bert" if encoder.bert_norm == "post" else "esm"
         tokenizer = choose_tokenizer(settings)
-        weights = with_zero_biases(read_weights(checkpoint))
+        weights = with_zero_biases(self.prepare_weights(read_weights(checkpoint), settings))
 
         config = {"model_type": family, "pad_token_id": tokenizer.pad, **self.describe_head(family, settings, weights)}
         config |= {theirs: getattr(network, ours) for ours, theirs in _SIZES.items()}

@@ -14,11 +14,9 @@ from megalite.formats.examples import Example
 from megalite.formats.readers import Record, Text
 from megalite.inference.predictor import Embedding, EncodesText, Predictor
 from megalite.messages import UserError, notice
-from megalite.model.bert.framing import ExampleEncoder, Framed, frame, pack_framed
+from megalite.model.bert.framing import ANY_LENGTH, ExampleEncoder, Framed, frame, pack_framed
 from megalite.model.bert.network import EncoderStage
 from megalite.model.bert.settings import BertTaskSettings, EncoderSettings
-
-_ANY_LENGTH = 1 << 31
 
 
 def as_examples(texts: Sequence[Text]) -> list[Example]:
@@ -31,9 +29,6 @@ class Encoder(Predictor[EncoderStage], EncodesText):
     @property
     def _room(self) -> int:
         return self.settings.network.seq_length - 2
-
-    def _make_encoder(self, room: int, keep_ends: bool = False) -> ExampleEncoder:
-        return ExampleEncoder(self.tokenizer, room, self.settings[EncoderSettings].num_tokentypes or 0, keep_ends)
 
     def fill_mask(self, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
         tokenizer = self.tokenizer
@@ -71,7 +66,8 @@ class Encoder(Predictor[EncoderStage], EncodesText):
 
     def embed_examples(self, examples: Iterable[Example | UserError], origin: str) -> Iterator[Embedding]:
         """One that is longer than the model takes is run in equal pieces."""
-        for example in self._make_encoder(_ANY_LENGTH).encode(examples, origin):
+        encoder = ExampleEncoder(self.tokenizer, ANY_LENGTH, self.settings[EncoderSettings].num_tokentypes or 0)
+        for example in encoder.encode(examples, origin):
             tokens = example.framed.tokens[1:-1]
             types = example.framed.types[1:-1]
             count = math.ceil(len(tokens) / self._room)

@@ -1,1 +1,1 @@
-"""A BERT or ESM-2 encoder with a head that classifies each sequence."""
+"""A BERT, an ESM-2 or an MSA Transformer with a head for classes, numbers, many labels or a label a residue."""

@@ -1,4 +1,4 @@
-"""The encoder, with a pooler and a layer of classes."""
+"""An encoder of sequences or of alignments, with a head for the task and, if asked, with adapters."""
 
 import torch
 from torch import Tensor, nn
@@ -8,46 +8,87 @@ from megalite.config.settings import Settings
 from megalite.data.samples import Packed
 from megalite.messages import UserError
 from megalite.model.bert.network import EncoderStage
-from megalite.model.finetune.settings import ClassifierSettings
+from megalite.model.finetune.settings import ALIGNMENT_KIND, ClassifierSettings
+from megalite.model.finetune.tasks import make_task
+from megalite.model.msa.network import MSAStage
+from megalite.nn.adapters import add_adapters
 from megalite.nn.linear import make_dense
+from megalite.nn.token_stage import TokenStage
 from megalite.specs import Values
 
+_ADAPTER_FLAGS = ("lora_rank", "lora_alpha")
+_LABEL_FLAGS = ("task", "labels", "target_means", "target_spreads", "label_separator")
+_TASK_FLAGS = (*_LABEL_FLAGS, "pooling", "seq_length", "keep_ends", "text_column", "split_column", "splits_by_hash")
+_NEW_PARTS = ("pooler", "classes", "adapters")
 
-class ClassifierStage(EncoderStage):
-    """Whichever part of the model this rank holds."""
 
-    kind = "classifier"
-    task_flags = ("labels", "pooling", "seq_length", "keep_ends", "text_column", "split_column", "splits_by_hash")
-    optional_parts = ("pooler", "classes")
+class FineTunedStage(TokenStage):
+    """What both kinds add to their encoder."""
+
+    head_flags = ("task",)
     predicts_tokens = False
 
-    def __init__(self, *, config: Config | Settings | None = None) -> None:
-        super().__init__(settings_of(config))
+    def _add_head(self) -> None:
         network = self.settings.network
-        self.task = self.settings[ClassifierSettings]
-        if self.last:
+        flags = self.settings[ClassifierSettings]
+        self.task = make_task(flags)
+        self._freeze(flags)
+        if self.last and not self.task.by_residue:
             self.pooler = self.build("pooler", lambda: make_dense(network, network.hidden_size))
-            self.classes = self.build("classes", lambda: make_dense(network, len(self.task.labels or [])))
-        if self.task.frozen_layers is not None:
-            self._freeze(self.task.frozen_layers)
+        if self.last:
+            self.classes = self.build("classes", lambda: make_dense(network, len(self.task.labels)))
 
-    def _freeze(self, layers: int) -> None:
-        if layers > self.settings.network.num_layers:
-            raise UserError(
-                f"--frozen-layers {layers} is more than the model's {self.settings.network.num_layers}. Lower it."
-            )
-        parts: list[nn.Module] = [layer for index, layer in self.layers.items() if int(index) < layers]
-        if self.first:
+    def _freeze(self, flags: ClassifierSettings) -> None:
+        """With adapters all the rest of the encoder is frozen, and `--frozen-layers` freezes adapters too."""
+        layers = self.settings.network.num_layers
+        frozen = flags.frozen_layers or 0
+        if frozen > layers:
+            raise UserError(f"--frozen-layers {frozen} is more than the model's {layers}. Lower it.")
+        if flags.lora_rank:
+            self.requires_grad_(False)
+            for index, layer in self.layers.items():
+                add_adapters(layer, f"layers.{index}", flags.lora_rank, flags.lora_alpha, self.settings.length.seed)
+        parts: list[nn.Module] = [layer for index, layer in self.layers.items() if int(index) < frozen]
+        if self.first and flags.frozen_layers is not None:
             parts += [self.tokens, self.embedding]
         for part in parts:
             part.requires_grad_(False)
 
     def parts_to_redraw(self, saved_task: Values) -> tuple[str, ...]:
-        return () if saved_task.get("labels") == self.task.labels else ("classes",)
+        is_alike = (saved_task.get("task"), saved_task.get("labels")) == (self.task.settings.task, self.task.labels)
+        return () if is_alike else ("classes",)
 
     def classify(self, states: Tensor, batch: Packed) -> Tensor:
-        """From the last stage's states, the logits, fp32 `[samples, classes]`."""
-        if self.task.pooling == "mean":
-            lengths = [length for (length,) in batch.shapes]
-            states = torch.stack([part.mean(0) for part in states.split(lengths)])
+        """From the last stage's states, fp32 logits: a row for each sample or, for a label a residue, each residue."""
+        if self.task.by_residue:
+            return self.classes(states).float()
+        if self.task.settings.pooling == "mean":
+            widths = [shape[-1] for shape in batch.shapes]
+            states = torch.stack([part.mean(0) for part in states.split(widths)])
         return self.classes(self.pooler(states).tanh()).float()
+
+
+class ClassifierStage(FineTunedStage, EncoderStage):
+    """On sequences. Whichever part of the model this rank holds."""
+
+    kind = "classifier"
+    shape_flags = (*EncoderStage.shape_flags, *_ADAPTER_FLAGS)
+    task_flags = _TASK_FLAGS
+    optional_parts = _NEW_PARTS
+
+    def __init__(self, *, config: Config | Settings | None = None) -> None:
+        EncoderStage.__init__(self, settings_of(config))
+        self._add_head()
+
+
+class MSAClassifierStage(FineTunedStage, MSAStage):
+    """On alignments, from the final states of the query's row."""
+
+    kind = ALIGNMENT_KIND
+    shape_flags = (*MSAStage.shape_flags, *_ADAPTER_FLAGS)
+    task_flags = (*_TASK_FLAGS, "max_tokens", "max_aligns", "msa_shuffle")
+    optional_parts = _NEW_PARTS
+
+    def __init__(self, *, config: Config | Settings | None = None) -> None:
+        MSAStage.__init__(self, config=config)
+        self._add_head()

@@ -1,101 +1,99 @@
-"""A classifier's figures: at each evaluation, and class by class at the end."""
+"""A fine-tuned model's figures: at each evaluation, and at the end in detail and beside a simple model's."""
 
 import math
-import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from megalite.files import csv_text, write_file
-from megalite.inference.pictures import draw_confusion
-from megalite.messages import UserError, notice, require
-from megalite.model.finetune.settings import CRITERIA, ClassifierSettings
+from megalite.messages import notice, require
+from megalite.metrics import is_lower_better
+from megalite.model.finetune.samples import LabelledSamples
+from megalite.model.finetune.settings import ClassifierSettings
+from megalite.model.finetune.tasks import make_task
+from megalite.model.finetune.tasks.base import Labelled, Table
 from megalite.training.callbacks import Callback, Run
 from megalite.training.trainer import Evaluation
 
-_COLUMNS = ("examples", "precision", "recall", "F1")
-_MOST_SHOWN = 40  # classes in the picture and on the screen: the commonest
 
-
-class _Guesses(NamedTuple):
-    truth: np.ndarray
-    guessed: np.ndarray
-
-
-def compute_figures(truth: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
-    """Macro F1 and MCC and, for two classes, AUROC and AUPRC with the second as the positive one. NaN is undefined."""
-    from sklearn import metrics  # it takes a second to import
-
-    guessed = probabilities.argmax(1)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of few examples for a class
-        figures = {
-            "macro F1": metrics.f1_score(truth, guessed, average="macro", zero_division=0),
-            "MCC": metrics.matthews_corrcoef(truth, guessed),
-        }
-    if probabilities.shape[1] == 2:
-        scores = probabilities[:, 1]
-        is_defined = 0 < truth.sum() < len(truth) and np.isfinite(scores).all()
-        figures["AUROC"] = metrics.roc_auc_score(truth, scores) if is_defined else math.nan
-        figures["AUPRC"] = metrics.average_precision_score(truth, scores) if is_defined else math.nan
-    return {name: float(value) for name, value in figures.items()}
+class _Scored(NamedTuple):
+    labelled: Labelled
+    outputs: np.ndarray
 
 
 class ClassifierReports(Callback):
     def on_start(self, run: Run) -> None:
-        self.task = run.settings[ClassifierSettings]
-        self.guesses: dict[str, _Guesses] = {}
-        if run.folder:
-            require("matplotlib", "plots")
-        if self.task.select_by in ("auroc", "auprc") and len(self.task.labels or []) != 2:
-            raise UserError(f"--select-by {self.task.select_by} needs two classes. Choose another figure.")
+        self.task = make_task(run.settings[ClassifierSettings])
+        self.criterion = self.task.criterion
+        self.scored: dict[str, _Scored] = {}
+        require("matplotlib", "plots")
 
     def on_evaluation(self, run: Run, evaluation: Evaluation) -> None:
+        assert isinstance(evaluation.dataset, LabelledSamples)
         samples = sorted(evaluation.outputs)
-        truth = np.array([evaluation.dataset[sample]["label"] for sample in samples])
-        probabilities = np.stack([evaluation.outputs[sample] for sample in samples])
-        self.guesses[evaluation.split] = _Guesses(truth, probabilities.argmax(1))
-        evaluation.metrics |= compute_figures(truth, probabilities)
-        if math.isnan(evaluation.metrics.get("AUROC", 0)):
-            notice(f"AUROC and AUPRC are undefined on the {evaluation.split} set: they need both classes.")
-        if self.task.select_by != "loss":
-            evaluation.criterion = -evaluation.metrics[CRITERIA[self.task.select_by]]
+        labelled = evaluation.dataset.select(samples)
+        outputs = np.vstack([evaluation.outputs[sample] for sample in samples])
+        self.scored[evaluation.split] = _Scored(labelled, outputs)
+        figures = self.task.compute_figures(labelled.truth, outputs)
+        evaluation.metrics |= figures | {"examples": len(samples)}
+
+        undefined = [name for name, value in figures.items() if math.isnan(value)]
+        if undefined:
+            notice(f"{' and '.join(undefined)}: undefined on the {evaluation.split} set, whose labels are all alike.")
+        value = evaluation.metrics[self.criterion]
+        evaluation.criterion = value if is_lower_better(self.criterion) else -value
 
     def on_end(self, run: Run) -> None:
         if run.stopping:
             return
-        if "valid" in self.guesses and run.datasets.valid is not None:
+        if "valid" in self.scored and run.datasets.valid is not None:
             with_best_weights = run.trainer.evaluate("valid", run.datasets.valid) if run.weights_iteration else None
             if with_best_weights:
                 self.on_evaluation(run, with_best_weights)
             if run.folder and run.state.best and not run.settings.output.skip_train:
-                criterion = self.task.select_by
-                notice(f"the run's model is that of iteration {run.state.best}, the best by validation {criterion}.")
+                notice(
+                    f"the run's model is that of iteration {run.state.best}, the best by validation {self.criterion}."
+                )
         for split in ("valid", "test"):
-            if run.is_main and split in self.guesses:
-                self._report_classes(run, split)
+            if run.is_main and split in self.scored:
+                self._report(run, split)
 
-    def _report_classes(self, run: Run, split: str) -> None:
-        from sklearn import metrics
+    def _report(self, run: Run, split: str) -> None:
+        labelled, outputs = self.scored[split]
+        details = self.task.describe(split, labelled.truth, outputs)
+        header, *rows = details.table
+        text = _align([[split, *header[1:]], *(rows[index] for index in details.shown)])
+        if len(details.shown) < len(rows):
+            text += f"\nthe commonest {len(details.shown)} of {len(rows):,} {details.name}"
+        run.log_text(f"{split}/{details.name}", text)
 
-        labels = self.task.labels or []
-        truth, guessed = self.guesses[split]
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            *shares, sizes = metrics.precision_recall_fscore_support(
-                truth, guessed, labels=range(len(labels)), zero_division=0
-            )
-            shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_SHOWN])
-            counts = metrics.confusion_matrix(truth, guessed, labels=shown)
-        rows = list(zip(labels, sizes.astype(int).tolist(), *(column.tolist() for column in shares), strict=True))
-        which = f", the commonest {len(shown)} of {len(labels):,} classes" if len(shown) < len(labels) else ""
-
-        width = max(len(split), *(len(labels[index]) for index in shown))
-        lines = [f"{split:<{width}}" + "".join(f"{name:>11}" for name in _COLUMNS) + which]
-        for label, size, *figures in (rows[index] for index in shown):
-            lines.append(f"{label:<{width}}{size:>11,}" + "".join(f"{figure:>11.3f}" for figure in figures))
-        run.log_text(f"{split}/classes", "\n".join(lines))
+        header, *rows = summary = self._compare(run, split)
+        run.log_text(f"{split}/summary", _align([[split, *header[1:]], *rows]))
         if run.folder:
-            title = f"{split}: accuracy {np.mean(truth == guessed):.3f}{which}"
-            picture = draw_confusion(title, counts, [labels[index] for index in shown])
-            write_file(run.folder / f"{split}_classes.csv", csv_text([["label", *_COLUMNS], *rows]))
-            write_file(run.folder / f"{split}_confusion.png", picture)
-            run.log_picture(f"{split}/confusion", picture)
+            write_file(run.folder / f"{split}_{details.name}.csv", csv_text(details.table))
+            write_file(run.folder / f"{split}_summary.csv", csv_text(summary))
+            for name, picture in details.pictures.items():
+                write_file(run.folder / f"{split}_{name}.png", picture)
+                run.log_picture(f"{split}/{name}", picture)
+
+    def _compare(self, run: Run, split: str) -> Table:
+        labelled, outputs = self.scored[split]
+        figures = self.task.compute_figures(labelled.truth, outputs)
+        table: Table = [["model", *figures], ["fine-tuned", *figures.values()]]
+        train = run.datasets.train
+        if isinstance(train, LabelledSamples):
+            name, simple = self.task.run_baseline(train.select(range(train.num_items)), labelled)
+            table.append([name, *self.task.compute_figures(labelled.truth, simple).values()])
+        return table
+
+
+def _align(table: Sequence[Sequence[object]]) -> str:
+    def show(cell: object) -> str:
+        if isinstance(cell, float):
+            return "undefined" if math.isnan(cell) else f"{cell:.3f}"
+        return f"{cell:,}" if isinstance(cell, int) else str(cell)
+
+    rows = [list(map(show, row)) for row in table]
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)

@@ -5,64 +5,62 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from megalite.data.samples import MegatronSample, Order, Packed, Samples
-from megalite.model.bert.framing import Encoded, Framed, find_cls_places, pack_framed
-from megalite.model.finetune.labels import number_labels
-from megalite.model.finetune.settings import ClassifierSettings
+from megalite.model.bert.framing import Encoded
+from megalite.model.finetune.tasks.base import Labelled, Task
+from megalite.model.finetune.views import View, Viewer
 
 
 class LabelledSample(NamedTuple):
-    framed: Framed
-    label: int
-
-
-def pack_for_pooling(sequences: Sequence[Framed], pooling: str) -> Packed:
-    packed = pack_framed(sequences)
-    if pooling == "cls":
-        packed.tensors["scored"] = torch.from_numpy(find_cls_places(sequences))
-    return packed
+    views: list[View]
+    truth: np.ndarray
 
 
 class LabelledSamples(Samples[LabelledSample]):
-    def __init__(self, examples: Sequence[Encoded], order: Order, settings: ClassifierSettings) -> None:
+    def __init__(
+        self, examples: Sequence[Encoded], targets: Sequence[np.ndarray], order: Order, task: Task, viewer: Viewer
+    ) -> None:
         self.examples = examples
+        self.targets = targets
         self.order = order
-        self.pooling = settings.pooling
-        self.classes = number_labels(examples, settings.labels or [])
-        digest = hashlib.sha256(self.classes.tobytes())
+        self.task = task
+        self.viewer = viewer
+        truth = np.concatenate(targets)
+        digest = hashlib.sha256(truth.tobytes())
         for example in examples:
             digest.update(example.framed.tokens.tobytes())
         super().__init__(len(examples), digest.hexdigest()[:16])
-
-        self.weights = None  # by class. Their mean over the examples is 1.
-        if settings.class_weights and order.shuffled:
-            sizes = np.bincount(self.classes)
-            self.weights = (len(examples) / np.count_nonzero(sizes) / sizes.clip(1)).astype(np.float32)
+        self.weights = task.weigh_classes(truth) if task.settings.class_weights and order.shuffled else None
 
     @property
     def losses(self) -> tuple[str, ...]:
         return ("loss",) if self.weights is None else ("weighted loss",)
 
+    def _item(self, index: int) -> int:
+        return self.order.item(index, self.num_items)
+
+    def select(self, indices: Sequence[int]) -> Labelled:
+        """Those samples' examples, with all their targets."""
+        items = list(map(self._item, indices))
+        return Labelled([self.examples[item] for item in items], np.concatenate([self.targets[item] for item in items]))
+
     def make_sample(self, index: int) -> LabelledSample:
-        item = self.order.item(index, self.num_items)
-        return LabelledSample(self.examples[item].framed, int(self.classes[item]))
+        item = self._item(index)
+        views = self.viewer.look(self.examples[item], self.order.sample_key(index) if self.order.shuffled else None)
+        return LabelledSample(views, self.targets[item][views[0].owned.start : views[-1].owned.stop])
 
     def name(self, index: int) -> str:
-        return self.examples[self.order.item(index, self.num_items)].place
+        return self.examples[self._item(index)].place
 
     def cost(self, index: int) -> float:
-        return len(self.make_sample(index).framed.tokens)
+        return self.viewer.count_tokens(self.examples[self._item(index)])
 
     def pack(self, samples: Sequence[LabelledSample]) -> Packed:
-        packed = pack_for_pooling([one.framed for one in samples], self.pooling)
-        labels = [one.label for one in samples]
-        packed.tensors["labels"] = torch.tensor(labels)
-        if self.weights is not None:
-            packed.tensors["weights"] = torch.from_numpy(self.weights[labels])
-        packed.counts = dict.fromkeys(("loss", "accuracy", *self.losses), len(samples))
-        return packed
+        batch = self.viewer.pack([sample.views for sample in samples])
+        self.task.add_targets(batch, np.concatenate([sample.truth for sample in samples]), self.weights)
+        return batch
 
     def to_megatron(self, sample: LabelledSample) -> MegatronSample:
-        return {"text": sample.framed.tokens, "types": sample.framed.types, "label": sample.label}
+        tokens, types = sample.views[0].example.framed
+        return {"text": tokens, "types": types, "label": sample.truth if self.task.by_residue else sample.truth[0]}

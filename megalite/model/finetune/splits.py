@@ -11,15 +11,15 @@ from megalite.data.sources import SPLITS, parse_split, split_documents
 from megalite.keys import derive_key
 from megalite.messages import UserError, count, notice
 from megalite.model.bert.framing import Encoded
-from megalite.model.finetune.labels import number_labels
 from megalite.model.finetune.settings import DEFAULT_SPLIT, ClassifierSettings
+from megalite.model.finetune.tasks import make_task
 
 Parts = dict[str, list[Encoded]]  # by split
 
 
 def follow_published_splits(files: Parts, settings: Settings) -> Parts:
     """`files` has what each split's own flag names. Where the examples say which split they are in, that holds."""
-    if not any(example.split for examples in files.values() for example in examples):
+    if not any(example.source.split for examples in files.values() for example in examples):
         return files
     if "split" in settings.given:
         if "split_column" in settings.given:
@@ -27,10 +27,10 @@ def follow_published_splits(files: Parts, settings: Settings) -> Parts:
         notice("the data say which split each example is in, but --split divides them anew. Drop it to follow them.")
         return files
 
-    parts: Parts = {"train": [example for example in files["train"] if example.split in (None, "train")]}
+    parts: Parts = {"train": [example for example in files["train"] if example.source.split in (None, "train")]}
     for split in SPLITS[1:]:
-        own_marked = [example for example in files[split] if example.split == split]
-        parts[split] = own_marked or files[split] or [one for one in files["train"] if one.split == split]
+        own_marked = [example for example in files[split] if example.source.split == split]
+        parts[split] = own_marked or files[split] or [one for one in files["train"] if one.source.split == split]
     sizes = ", ".join(f"{len(examples):,} {split}" for split, examples in parts.items())
     notice(f"following the data's own split: {sizes}. --split-column none ignores it.")
     return parts
@@ -44,7 +44,8 @@ def hold_out(parts: Parts, settings: Settings) -> Parts:
         return parts
     divided = _stratify(parts["train"], DEFAULT_SPLIT, settings)
     size = count(len(divided["valid"]), "example")
-    notice(f"no --valid-data-path: a stratified tenth of the training set, {size}, picks the model.")
+    share = "a stratified tenth" if settings[ClassifierSettings].task == "class" else "a tenth"
+    notice(f"no --valid-data-path: {share} of the training set, {size}, picks the model.")
     return divided | {"test": parts["test"]}
 
 
@@ -63,7 +64,7 @@ def _stratify(examples: Sequence[Encoded], split: str, settings: Settings) -> Pa
         return hashlib.blake2b(examples[index].digest, digest_size=8, key=key.to_bytes(8, "little")).digest()
 
     members = defaultdict(list)
-    for index, number in enumerate(number_labels(examples, task.labels or []).tolist()):
+    for index, number in enumerate(make_task(task).find_strata(examples)):
         members[number].append(index)
     weights = parse_split(split)
     chosen: dict[str, list[int]] = {name: [] for name in SPLITS}

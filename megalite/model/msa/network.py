@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -111,14 +112,14 @@ class MSAStage(TokenStage):
     """Whichever part of the model this rank holds."""
 
     kind = "msa"
-    shape_flags = (
+    shape_flags: ClassVar[tuple[str, ...]] = (
         *TokenStage.shape_flags,
         *ATTENTION_FLAGS,
         "max_row_embeddings",
         "fake_input",
         "relative_position_bias",
     )
-    task_flags = ("max_length", "max_tokens", "max_aligns")
+    task_flags: ClassVar[tuple[str, ...]] = ("max_length", "max_tokens", "max_aligns")
 
     def __init__(
         self,
@@ -138,6 +139,7 @@ class MSAStage(TokenStage):
             self.build("embedding", lambda: MSAEmbedding(settings.network, settings[MSASettings]))
         if self.last:
             self.norm = Norm(settings.network)
+        if self.last and self.predicts_tokens:
             self.build("head", lambda: MaskedHead(settings.network, self.vocab_size))
 
     def make_layer(self, index: int) -> nn.Module:
