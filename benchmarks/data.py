@@ -17,13 +17,15 @@ import psutil
 
 from megalite.cli import main as megalite
 from megalite.config import Config
-from megalite.data.indexed import open_corpus
+from megalite.config.groups import ROW_CHOICES
+from megalite.data.alignments import to_item
+from megalite.data.indexed import Corpus, open_corpus
 from megalite.data.samples import Order
 from megalite.data.sources import Share
 from megalite.files import atomic_file
 from megalite.formats.alignments import find_alignments
 from megalite.model.aft.samples import Windows
-from megalite.model.msa.plain import make_random_samples
+from megalite.model.msa.samples import MSASamples
 from megalite.tokenizer.lists import NullTokenizer
 
 
@@ -114,10 +116,18 @@ def huge(scratch: Path) -> str:
     return f"{items * length:,} tokens open in {took * 1000:.0f} ms, and the last sample is right"
 
 
-def sample_builder() -> str:
-    samples = make_random_samples(Config(max_tokens=16384, max_length=256, msa_shuffle=True).freeze())
-    took = seconds(lambda: [samples.pack([samples.make_sample(index)]) for index in range(200)])
-    return f"the sample builder: {200 * 16384 / took / 1e6:.0f}M MSA tokens a second, masked and packed"
+def sample_builder(folder: Path) -> str:
+    items = [[to_item(alignment.rows)] for alignment in find_alignments([str(folder)])]
+    share = Share(Corpus.in_memory(folder.name, items), range(len(items)), None)
+
+    def speed(row_choice: str) -> float:
+        settings = Config(max_tokens=16384, max_length=256, row_choice=row_choice).freeze()
+        samples = MSASamples(share, Order(0, shuffled=True), settings)
+        tokens = sum(samples.make_sample(index).tokens.size for index in range(200))
+        return tokens / seconds(lambda: [samples.pack([samples.make_sample(index)]) for index in range(200)])
+
+    speeds = ", ".join(f"{choice} {speed(choice) / 1e6:.0f}M" for choice in ROW_CHOICES)
+    return f"the sample builder, in MSA tokens a second, masked and packed: {speeds}"
 
 
 def main() -> None:
@@ -129,8 +139,10 @@ def main() -> None:
         for number, path in enumerate(sorted(Path(sys.argv[1]).rglob("*.a3m*"))):
             text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
             (folder / f"{number}.a3m").write_bytes(text)
-        lines = beside_biopython(folder, Path(name)), scaling(folder, Path(name)), huge(Path(name)), sample_builder()
-    print(*lines, sep="\n")
+        print(beside_biopython(folder, Path(name)))
+        print(scaling(folder, Path(name)))
+        print(huge(Path(name)))
+        print(sample_builder(folder))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from megalite.plots import new_figure
 from megalite.training import Callback, Run, Step
 
 SEEDS = (101, 102, 103)
+_WSD_SHARE = 0.4
 COMPARED_STEPS = 500  # of --modern
 
 
@@ -40,7 +41,12 @@ _SMALL = {"num_layers": 2, "hidden_size": 64}
 _LENGTHS = {"modern": (300, 500, 800), "classic": (500, 800, 1100, 1500)}
 CASES = {
     "msa": Case(
-        "MSA, 2 layers x 64", "msa", _FAMILIES, _ALIGNMENTS | _SMALL, {"lr": 4e-3, "adam_beta2": 0.95}, _LENGTHS
+        "MSA, 2 layers x 64",
+        "msa",
+        _FAMILIES,
+        _ALIGNMENTS | _SMALL,
+        {"lr": 4e-3, "adam_beta1": 0.8, "adam_beta2": 0.95},
+        _LENGTHS,
     ),
     "msa-larger": Case(
         "MSA, 4 layers x 128",
@@ -63,7 +69,7 @@ CASES = {
         "aft",
         {"data_path": "text/shakespeare.txt.gz"},
         _SMALL | {"tokenizer_type": "Character", "split": "9,1", "seq_length": 64, "micro_batch_size": 32},
-        {"lr": 9e-3, "adam_beta2": 0.95},
+        {"lr": 9e-3, "adam_beta2": 0.95, "lr_decay_style": "WSD"},
         _LENGTHS,
     ),
 }
@@ -80,6 +86,8 @@ def run_once(case: Case, data: Path, recipe: str, steps: int, seed: int) -> list
     """The final validation loss, and the seconds."""
     settings = case.settings | {name: data / path for name, path in case.paths.items()}
     settings |= {"modern": True} if recipe == "modern" else case.classic
+    if settings.get("lr_decay_style") == "WSD":
+        settings["lr_wsd_decay_iters"] = int(_WSD_SHARE * steps)
     stopwatch = Stopwatch()
     with redirect_stdout(io.StringIO()):
         result = megalite.train(
@@ -129,8 +137,8 @@ def describe(name: str, folder: Path) -> str:
     )
     bound = "over " if loss < losses.min() else "under " if loss > losses.max() else ""
     lines.append(
-        f"  the classic model needs {bound}{steps_needed:.0f} steps for {loss:.4f}: {steps_needed / COMPARED_STEPS:.2f} "
-        f"times the steps, and {seconds_needed / seconds:.2f} times the seconds"
+        f"  the classic model needs {bound}{steps_needed:.0f} steps for {loss:.4f}: "
+        f"{steps_needed / COMPARED_STEPS:.2f} times the steps, and {seconds_needed / seconds:.2f} times the seconds"
     )
     return "\n".join(lines)
 

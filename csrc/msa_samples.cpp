@@ -6,6 +6,7 @@
 #include <string>
 
 #include "helpers.h"
+#include "rows.h"
 
 namespace {
 
@@ -15,7 +16,7 @@ constexpr char kAminoAcids[] = "ACDEFGHIKLMNPQRSTVWY";
 // not scored), both [rows, columns] with [CLS] in column 0, and the column where the crop starts.
 template <class T>
 py::tuple build_msa_sample(const Array<T>& item, uint64_t key, int64_t max_length, int64_t max_rows,
-                           int64_t max_tokens, bool shuffle, double mask_prob) {
+                           int64_t max_tokens, int row_choice, double mask_prob) {
   if (max_length < 2 || max_rows < 1 || !(mask_prob >= 0 && mask_prob <= 1))
     throw std::invalid_argument("the limits leave no room for a sample");
   const T* stored = item.data();
@@ -34,13 +35,12 @@ py::tuple build_msa_sample(const Array<T>& item, uint64_t key, int64_t max_lengt
     columns = kept + 1;
     rows = std::max<int64_t>(1, std::min({depth, max_rows, max_tokens / columns}));
     start = random.below(width - kept + 1);
-    std::vector<int64_t> others(shuffle ? depth - 1 : rows - 1);
-    std::iota(others.begin(), others.end(), 1);
-    if (shuffle) random.choose(others, rows - 1);
+    const rows::Crop<T> crop{stored, width, start, kept};
+    const std::vector<int64_t> others = rows::choose(crop, depth, rows - 1, row_choice, random);
 
     tokens.assign(rows * columns, protein::kCls);
     for (int64_t r = 0; r < rows; ++r) {
-      const T* row = stored + (r == 0 ? 0 : others[r - 1] * width + 1) + start;
+      const T* row = crop.row(r == 0 ? 0 : others[r - 1]);
       for (int64_t c = 0; c < kept; ++c) {
         const int64_t token = row[c];
         if (token < 0 || token > protein::kEndOfQuery)
@@ -70,7 +70,7 @@ py::tuple build_msa_sample(const Array<T>& item, uint64_t key, int64_t max_lengt
 template <class... T>
 void bind_for(py::module_& module) {
   (module.def("build_msa_sample", &build_msa_sample<T>, py::arg("item"), py::arg("key"), py::arg("max_length"),
-              py::arg("max_rows"), py::arg("max_tokens"), py::arg("shuffle"), py::arg("mask_prob")),
+              py::arg("max_rows"), py::arg("max_tokens"), py::arg("row_choice"), py::arg("mask_prob")),
    ...);
 }
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -55,6 +56,13 @@ def print_error(message: object) -> None:
 def count(number: int, noun: str) -> str:
     """`count(1200, "item")` is "1,200 items"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def align(table: Sequence[Sequence[object]]) -> str:
+    """A table for the screen."""
+    rows = [list(map(str, row)) for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def require(module: str, extra: str) -> ModuleType:

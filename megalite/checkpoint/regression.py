@@ -21,6 +21,9 @@ class Regression:
     bias: float
     fitted_on: list[str] | None = field(default_factory=list)  # None where nothing was fitted
 
+    def has_seen(self, name: str) -> bool:
+        return bool({name, Path(name).name} & set(self.fitted_on or []))
+
     def save(self, run: Path, iteration: int) -> None:
         write_file(_path(run, iteration), json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}))
 

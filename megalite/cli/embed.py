@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megalite.cli.models import add_column_arguments, add_model_arguments, load, make_reader, with_progress
+from megalite.cli.proteins import add_limit_arguments, list_proteins
 from megalite.config.flags import Parser, flag_name, pick
 from megalite.files import UniqueNames, as_relative_path, atomic_file, note_inputs
-from megalite.formats.alignments import find_alignments
 from megalite.formats.columns import ColumnSettings
-from megalite.inference.alignments import Limits, ReadsAlignments
+from megalite.formats.entries import raise_at_bad
+from megalite.inference.alignments import Limits
 from megalite.inference.predictor import Embedding, EncodesText
+from megalite.inference.proteins import ReadsAlignments
 from megalite.messages import count, notice
 
 
@@ -24,7 +26,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--output", required=True, type=Path, metavar="FILE.npz", help="where they go")
     parser.add_argument("--mean-only", action="store_true", help="leave out the per-residue embeddings")
     add_column_arguments(parser)
-    parser.add_group(Limits)
+    add_limit_arguments(parser)
 
 
 def run(args: Namespace) -> None:
@@ -49,11 +51,11 @@ def _embed(args: Namespace) -> Iterator[Embedding]:
     if isinstance(model, ReadsAlignments):
         for name in pick(ColumnSettings, vars(args)):
             notice(f"{flag_name(name)} is for tables, and has no effect here.")
-        for alignment in find_alignments(args.inputs):
+        for alignment in raise_at_bad(list_proteins(args.inputs, args, model)):
             states = model.embed(alignment, **limits)
             yield Embedding(alignment.name, states, states.mean(0))
     else:
-        for name in limits:
+        for name in [*limits, "chain_breaks"] if args.chain_breaks else limits:
             notice(f"{flag_name(name)} is for alignments, and has no effect here.")
         examples = make_reader(args, model.settings[ColumnSettings]).read(args.inputs)
         yield from model.embed_examples(examples, args.inputs[0])

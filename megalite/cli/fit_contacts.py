@@ -1,4 +1,4 @@
-"""Fit the regression from a run's attention heads to contacts, on a few alignments with known structures."""
+"""Fit the regression from a run's attention heads to contacts, on a few proteins with known structures."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from megalite.checkpoint.regression import Regression
 from megalite.cli.models import load
 from megalite.cli.proteins import add_protein_arguments, read_proteins
 from megalite.config.flags import Parser, pick
-from megalite.inference.alignments import Limits, ReadsAlignments
+from megalite.inference.alignments import Limits
 from megalite.inference.contacts import fit_regression
+from megalite.inference.proteins import ReadsProteins
 from megalite.messages import count
 
 
@@ -20,11 +21,11 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    model = load(args, ReadsAlignments)
+    model = load(args, ReadsProteins)
     names = []
 
     def make_examples() -> Iterator[tuple[Tensor, np.ndarray]]:
-        for alignment, truth in read_proteins(args):
+        for alignment, truth in read_proteins(args, model):
             if truth is not None:
                 names.append(alignment.name)
                 for window, features in model.contact_features(alignment, **pick(Limits, vars(args))):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from megalite.cli.ranking import rank_runs
 from megalite.config.flags import Parser
 from megalite.files import write_file
-from megalite.messages import UserError
+from megalite.messages import UserError, align
 from megalite.metrics import read_history
 from megalite.plots import new_figure, render
 
@@ -58,9 +58,7 @@ def run(args: Namespace) -> None:
         raise UserError(f"--metrics {min(unknown)}: no run has it. They have: {', '.join(known)}.")
 
     ranking = rank_runs(folders, args.rank_by)
-    widths = [max(map(len, column)) for column in zip(*ranking, strict=True)]
-    for cells in ranking:
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+    print(align(ranking))
     if kind:
         picture = render(_draw(runs, args.metrics or known), "png" if kind == "html" else kind)
         write_file(args.output, _page(runs, ranking, picture) if kind == "html" else picture)

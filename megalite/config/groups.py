@@ -23,6 +23,7 @@ TOKENIZER_TYPES = (
 SEPARATE_PATHS = ("train_data_path", "valid_data_path", "test_data_path")
 TEXT_OPTIONS = ("json_keys", "text_unit", "split_sentences", "keep_newlines", "append_eod")
 ALIGNMENT_OPTIONS = ("max_rows", "min_coverage", "max_identity")
+ROW_CHOICES = ("first", "random", "weighted", "diverse")  # in the order of csrc/rows.h
 PRECISIONS = ("bf16", "fp16", "fp32")
 LENGTHS = ("train_iters", "train_samples", "epochs")
 
@@ -45,6 +46,9 @@ class DataSettings:
     )
     valid_data_path: list[str] | None = flag(None, "the validation set", metavar="PATH")
     test_data_path: list[str] | None = flag(None, "the test set", metavar="PATH")
+    clusters: str | None = flag(
+        None, "MMseqs2's table of clusters: draw a cluster and then a member, and never split one", metavar="FILE"
+    )
     data_cache_path: str | None = flag(None, "where raw files are indexed (default: ~/.cache/megalite)", metavar="PATH")
     data_impl: str = flag("mmap", "datasets are always memory-mapped", choices=("mmap", "infer"))
     mmap_warmup: bool = flag(False, "read the dataset through once at the start, to fill the page cache")

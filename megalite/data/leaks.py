@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from megalite.data.indexed import Corpus
 from megalite.data.sources import Share, Shares
 from megalite.messages import count, notice
 
@@ -18,7 +19,7 @@ def note_leaks(shares: Shares) -> None:
             if leaked:
                 corpus = held_out.corpus
                 example = "" if corpus.content == "records" else f", such as {corpus.name(leaked[0])}"
-                notice(describe_leak(split, len(leaked), len(held_out.documents), example))
+                notice(describe_leak(split, len(leaked), len(_list_documents(held_out)), example))
 
 
 def describe_leak(split: str, leaked: int, total: int, example: str) -> str:
@@ -28,34 +29,37 @@ def describe_leak(split: str, leaked: int, total: int, example: str) -> str:
     )
 
 
+def _list_documents(share: Share) -> Sequence[int]:
+    return share.documents if share.members is None else share.members.documents.tolist()
+
+
 def _find_leaked(held_out: Share, training: Sequence[Share]) -> list[int]:
     """Only the documents whose signatures agree are read whole."""
     if not training:
         return []
-    signatures = _sign(held_out)
+    documents = np.array(_list_documents(held_out)[:MOST_COMPARED])
+    signatures = _sign(held_out.corpus, documents)
     trained_on: set[int] = set()
     for share in training:
-        matching = np.flatnonzero(np.isin(_sign(share), signatures)).tolist()
-        trained_on.update(_hash_document(share, place) for place in matching)
-    places = range(len(signatures)) if trained_on else ()
-    return [held_out.documents[place] for place in places if _hash_document(held_out, place) in trained_on]
+        theirs = np.array(_list_documents(share)[:MOST_COMPARED])
+        matching = theirs[np.isin(_sign(share.corpus, theirs), signatures)]
+        trained_on.update(_hash_document(share.corpus, document) for document in matching.tolist())
+    candidates = documents.tolist() if trained_on else []
+    return [document for document in candidates if _hash_document(held_out.corpus, document) in trained_on]
 
 
-def _sign(share: Share) -> np.ndarray:
+def _sign(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
     """For each document, a number made from its length and from a few tokens spread over it."""
-    corpus = share.corpus
-    documents = share.documents[:MOST_COMPARED]
-    bounds = corpus.bounds[documents.start : documents.stop + 1]
-    starts = corpus.offsets[bounds.clip(max=len(corpus) - 1)] // corpus.tokens.itemsize
-    starts[bounds == len(corpus)] = len(corpus.tokens)
-    lengths = np.diff(starts)
+    bounds = corpus.bounds[np.stack([documents, documents + 1])]
+    offsets = corpus.offsets[bounds.clip(max=len(corpus) - 1)] // corpus.tokens.itemsize
+    starts, stops = np.where(bounds == len(corpus), len(corpus.tokens), offsets)
+    lengths = stops - starts
     signatures = lengths.astype(np.uint64)
     for probe in range(_PROBES):
-        places = (starts[:-1] + lengths * probe // _PROBES).clip(max=len(corpus.tokens) - 1)
+        places = (starts + lengths * probe // _PROBES).clip(max=len(corpus.tokens) - 1)
         signatures = signatures * np.uint64(1_000_003) + corpus.tokens[places].astype(np.uint64)
     return signatures
 
 
-def _hash_document(share: Share, place: int) -> int:
-    document = share.documents[place]
-    return hash(share.corpus.span(*share.corpus.bounds[document : document + 2]).astype(np.int32).tobytes())
+def _hash_document(corpus: Corpus, document: int) -> int:
+    return hash(corpus.span(*corpus.bounds[document : document + 2]).astype(np.int32).tobytes())

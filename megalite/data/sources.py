@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from megalite.config import Settings
 from megalite.data.cache import cached, stamp_inputs
+from megalite.data.clusters import ClusterTable, Members
 from megalite.data.indexed import Corpus, find_prefix, open_corpus
 from megalite.data.paths import Source, parse_sources
 from megalite.data.preprocess import describe_tally, preprocess
 from megalite.formats.inputs import find_inputs
 from megalite.formats.survey import survey
+from megalite.keys import derive_key
 from megalite.messages import UserError, count, notice
 from megalite.tokenizer import Tokenizer, restore_tokenizer
 
@@ -28,6 +30,7 @@ class Share(NamedTuple):
     corpus: Corpus
     documents: range
     weight: float | None
+    members: Members | None = None  # under --clusters, those of the documents that are this split's
 
 
 Shares = dict[str, list[Share]]  # by split
@@ -35,6 +38,8 @@ Shares = dict[str, list[Share]]  # by split
 
 def open_shares(settings: Settings, tokenizer: Tokenizer, generate: Callable[[], Corpus]) -> Shares:
     """`generate` supplies a corpus where no path does."""
+    if settings.data.clusters and not settings.output.visit_all:
+        return _open_by_cluster(ClusterTable(settings.data.clusters), settings, tokenizer)
     shares: Shares = {split: [] for split in SPLITS}
     if settings.data.has_separate_paths:
         for split, words in zip(SPLITS, settings.data.paths_by_split, strict=True):
@@ -45,9 +50,41 @@ def open_shares(settings: Settings, tokenizer: Tokenizer, generate: Callable[[],
     for source in parse_sources(settings.data.data_path or []) or [Source([], None)]:
         corpus = _open_source(source, settings, tokenizer) if source.paths else generate()
         name = source.paths[0] if source.paths else corpus.label
-        for split, documents in zip(SPLITS, _split_corpus(corpus, name, settings), strict=True):
+        parts = _split_items(corpus.num_documents, f"{name} has {count(corpus.num_documents, 'item')}", settings)
+        for split, documents in zip(SPLITS, parts, strict=True):
             if documents:
                 shares[split].append(Share(corpus, documents, source.weight))
+    return shares
+
+
+def _open_by_cluster(table: ClusterTable, settings: Settings, tokenizer: Tokenizer) -> Shares:
+    if not any(settings.data.paths_by_split):
+        raise UserError("--clusters names the items of your own data. Add --data-path.")
+    opened: dict[str, list[tuple[Share, list[str]]]] = {split: [] for split in SPLITS}
+    for split, words in zip(SPLITS, settings.data.paths_by_split, strict=True):
+        for source in parse_sources(words):
+            corpus = _open_source(source, settings, tokenizer)
+            share = Share(corpus, range(corpus.num_documents), source.weight)
+            opened[split].append((share, table.assign(corpus, source.paths[0])))
+    clusters = {split: {one for _, own in sources for one in own} for split, sources in opened.items()}
+
+    if settings.data.has_separate_paths:
+        divided = clusters["train"] & (clusters["valid"] | clusters["test"])
+        if divided:
+            notice(
+                f"training leaves out {count(len(divided), 'cluster')} with held-out members, such as {min(divided)}."
+            )
+        clusters["train"] -= divided
+    else:
+        ordered = sorted(clusters["train"], key=lambda cluster: derive_key(0, "cluster", cluster))
+        parts = _split_items(len(ordered), f"{table.path} gives {count(len(ordered), 'cluster')}", settings)
+        clusters = {split: set(ordered[part.start : part.stop]) for split, part in zip(SPLITS, parts, strict=True)}
+        opened = dict.fromkeys(SPLITS, opened["train"])
+
+    shares: Shares = {}
+    for split, sources in opened.items():
+        parts_of_split = [share._replace(members=Members.of(own, clusters[split])) for share, own in sources]
+        shares[split] = [share for share in parts_of_split if share.members and len(share.members.documents)]
     return shares
 
 
@@ -71,12 +108,12 @@ def split_documents(total: int, weights: Sequence[float]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
-def _split_corpus(corpus: Corpus, name: str, settings: Settings) -> list[range]:
+def _split_items(total: int, description: str, settings: Settings) -> list[range]:
     weights = parse_split(settings.data.split)
-    parts = split_documents(corpus.num_documents, weights)
+    parts = split_documents(total, weights)
     for split, part, weight in zip(SPLITS, parts, weights, strict=True):
         if weight and not part:
-            lack = f"{name} has {count(corpus.num_documents, 'item')}, which leaves the {split} split empty"
+            lack = f"{description}, which leaves the {split} split empty"
             if "split" in settings.given:
                 raise UserError(f"--split {settings.data.split}: {lack}. Give that part a weight of 0, or add data.")
             notice(f"{lack}.")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from megalite.config import Settings
+from megalite.data.clusters import ClusterOrder
 from megalite.data.leaks import note_leaks
 from megalite.data.loader import Dataset
 from megalite.data.samples import Mixture, Order, Samples
@@ -38,7 +39,7 @@ def make_splits(shares: Shares, make: MakeSamples, settings: Settings) -> list[S
 def _make_split(split: str, shares: Sequence[Share], make: MakeSamples, settings: Settings) -> Samples | None:
     trains = split == "train" and not settings.output.visit_all
     orders = [Order(derive_key(settings.length.seed, split, number), trains) for number in range(len(shares) + 1)]
-    made = [(share, make(share, order)) for share, order in zip(shares, orders, strict=False)]
+    made = [(share, _make_part(share, order, make)) for share, order in zip(shares, orders, strict=False)]
     filled = [(share, part) for share, part in made if part.num_items]
     if not filled:
         if made and not settings.output.visit_all:
@@ -52,6 +53,16 @@ def _make_split(split: str, shares: Sequence[Share], make: MakeSamples, settings
         if weights and share.weight:
             _note_rare_source(share, share.weight / sum(weights), settings)
     return Mixture([part for _, part in filled], weights, orders[-1])
+
+
+def _make_part(share: Share, order: Order, make: MakeSamples) -> Samples:
+    if share.members is None:
+        return make(share, order)
+    by_cluster = ClusterOrder(order.key, order.shuffled, share.members)
+    part = make(share, by_cluster)
+    part.num_items = part.size = by_cluster.num_items
+    part.fingerprint += f"/{share.members.fingerprint}"
+    return part
 
 
 def _report_empty(split: str, reason: str, settings: Settings) -> None:

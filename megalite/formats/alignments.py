@@ -49,6 +49,9 @@ _START = re.compile(rf"\s*({'|'.join(_STARTS)})")
 _CHAINS = re.compile(rb"\s*#(\d{1,6}(?:,\d{1,6})+)[ \t]+[\d,]+[ \t]*\n")  # ColabFold's: the lengths, then the copies
 _QUERY_SPAN = re.compile(rb"(?m)^(?!#|>s[sa]_|CLUSTAL)>?[^\s/]\S*?(?:/(\d{1,9})-(\d{1,9}))?(?:\s|\Z)")
 _STOCKHOLM_ID = re.compile(rb"(?m)^#=GF[ \t]+ID[ \t]+(\S+)")
+_GENERIC_NAME = re.compile(
+    r"(?i)(alignment|aln|msa|a3m|hit|query|seq|sequence|input|output|uniref|uniclust\d*|\w+_hit)s?"
+)
 _BASES = bytes(map(TOKENS.index, "ACGTUN"))
 
 
@@ -62,10 +65,22 @@ class Alignment(_NamedRows):
 
     chain_lengths: tuple[int, ...] = ()  # of a complex
     first_number: int = 1  # of the query's first residue, where its header says
+    folder: str = ""  # the name of the nearest one that says whose alignment this is
+
+    @property
+    def title(self) -> str:
+        """The family's name, where the file's is only a word such as `alignment`."""
+        return self.folder if self.folder and _GENERIC_NAME.fullmatch(self.name) else self.name
 
     @property
     def query(self) -> str:
         return to_letters(self.rows[0])
+
+    @property
+    def chains(self) -> np.ndarray:
+        """The number of each column's chain."""
+        lengths = self.chain_lengths or (self.rows.shape[1],)
+        return np.arange(len(lengths)).repeat(lengths)
 
     def renamed(self, name: str) -> "Alignment":
         copy = Alignment(name, self.rows)
@@ -106,10 +121,12 @@ def read_alignments(source: Input) -> Iterator[Alignment | UserError]:
     first_two = list(islice(parsed, 2))
     if not first_two:
         raise UserError(f"{source.path} is empty: it holds no sequence. Remove it, or run the search again.")
+    folders = [parent.name for parent in source.path.absolute().parents]
     for number, entry in enumerate(chain(first_two, parsed), 1):
         if isinstance(entry, UserError):
             yield entry
         else:
+            entry.folder = next((name for name in folders if not _GENERIC_NAME.fullmatch(name)), "")
             yield entry.renamed(source.stem if len(first_two) == 1 else entry.name or f"{source.stem}#{number}")
 
 

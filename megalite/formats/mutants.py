@@ -10,7 +10,7 @@ import numpy as np
 
 from megalite.formats.alignments import Alignment
 from megalite.formats.entries import raise_at_bad
-from megalite.formats.inputs import find_input
+from megalite.formats.inputs import Input
 from megalite.formats.numbers import parse_column
 from megalite.formats.proteins import AMINO_ACID_LETTERS
 from megalite.formats.tables import Table, to_key
@@ -83,8 +83,9 @@ class Assay:
         return cls(["mutant"], rows, [[change] for change in changes], offset)
 
     @classmethod
-    def read(cls, path: str, encoding: str | None, alignment: Alignment, offset: int | None) -> "Assay":
-        table = Table(find_input(path), encoding, _MUTANT_NAMES)
+    def read(cls, source: Input, encoding: str | None, alignment: Alignment, offset: int | None) -> "Assay":
+        path = source.path
+        table = Table(source, encoding, _MUTANT_NAMES)
         lines = list(raise_at_bad(table.lines()))
         if not lines:
             raise UserError(f"{path} has no mutant below its header. Add some, or drop --mutants.")

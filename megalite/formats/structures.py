@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,11 +19,20 @@ if TYPE_CHECKING:
 CONTACT_ANGSTROMS = 8.0
 _ENDINGS = (".pdb", ".ent", ".cif", ".mmcif", ".npz", ".npy")
 _ENTRY_AND_CHAIN = re.compile(r"(.+?)[_:-]([A-Za-z0-9]{1,4})|(\d\w{3})([A-Za-z])")  # 2q2k_A, or 2q2kA
+UNIPROT_ENTRY = re.compile(r"[A-Z0-9]{1,10}_[A-Z0-9]{3,5}(?=_|$)")  # as ProteinGym's names start: BLAT_ECOLX
+_NEARLY_AS_LIKE = 0.9  # as the likest chain. Such a chain may be another copy of it.
 
 
 class Match(NamedTuple):
     file: Input
     chain: str | None  # None for the one most like the query
+
+
+def list_stems(name: str) -> list[str]:
+    """What another file about a protein may be named after: its own name, its folders', or its UniProt entry's."""
+    parts = reversed(PurePosixPath(name.partition("#")[0]).parts)
+    stems = [stem for part in parts for stem in (part, part.partition(".")[0])]
+    return stems + [match[0] for match in map(UNIPROT_ENTRY.match, stems) if match]
 
 
 class Structures:
@@ -37,8 +47,7 @@ class Structures:
 
     def find(self, name: str) -> Match | None:
         """By the alignment's own name, or that of a folder that it lies in. Such a name may end in a chain's."""
-        parts = reversed(PurePosixPath(name.partition("#")[0]).parts)
-        stems = [stem for part in parts for stem in (part, part.partition(".")[0])]
+        stems = list_stems(name)
         for stem in stems:
             if stem.lower() in self.by_name:
                 return Match(self.by_name[stem.lower()], self.chain)
@@ -49,7 +58,8 @@ class Structures:
         return None
 
 
-def read_contacts(match: Match, query: str) -> np.ndarray:
+def read_contacts(match: Match, query: str, chain_lengths: Sequence[int] = ()) -> np.ndarray:
+    """Each chain of a complex gets a chain of the structure: among like ones, that which touches the others most."""
     if match.file.ending in (".npz", ".npy"):
         return _read_map(match.file, query)
     gemmi = require("gemmi", "structures")
@@ -61,13 +71,26 @@ def read_contacts(match: Match, query: str) -> np.ndarray:
     structure.setup_entities()
     structure.remove_alternative_conformations()
 
-    chains = [chain for chain in (structure[0] if len(structure) else []) if match.chain in (None, chain.name)]
-    fits = [_fit(chain.get_polymer(), query) for chain in chains if len(chain.get_polymer())]
-    same, places = max(fits, key=lambda fit: fit[0], default=(0, np.full((len(query), 3), np.nan)))
-    if same < max(min(10, len(query)), 0.6 * np.isfinite(places[:, 0]).sum()):
-        which = f"chain {match.chain}" if match.chain else "any chain"
-        raise UserError(f"{path}: the query is not {which} of it ({same} residues match). Check the files.")
-    distances = np.linalg.norm(places[:, None] - places, axis=-1)
+    named = match.chain if len(chain_lengths) < 2 else None
+    chains = [chain for chain in (structure[0] if len(structure) else []) if named in (None, chain.name)]
+    unused = [chain.get_polymer() for chain in chains if len(chain.get_polymer())]
+    placed = np.empty((0, 3))
+    for start, stop in pairwise(accumulate(chain_lengths or [len(query)], initial=0)):
+        fits = [_fit(polymer, query[start:stop]) for polymer in unused]
+        most, likest = max(fits, key=lambda fit: fit[0], default=(0, placed[:0]))
+        if most < max(min(10, stop - start), 0.6 * np.isfinite(likest[:, 0]).sum()):
+            what = f"columns {start + 1} to {stop} of the query are" if len(chain_lengths) > 1 else "the query is"
+            which = f"chain {named}" if named else "any other chain" if start else "any chain"
+            raise UserError(f"{path}: {what} not {which} of it ({most} residues match). Check the files.")
+        copies = [number for number, (same, _) in enumerate(fits) if same >= _NEARLY_AS_LIKE * most]
+        chosen = max(copies, key=lambda one: (np.nansum(_find_contacts(placed, fits[one][1])), fits[one][0]))
+        placed = np.concatenate([placed, fits[chosen][1]])
+        del unused[chosen]
+    return _find_contacts(placed, placed)
+
+
+def _find_contacts(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    distances = np.linalg.norm(some[:, None] - others, axis=-1)
     return np.where(np.isnan(distances), np.nan, distances < CONTACT_ANGSTROMS)
 
 

@@ -1,20 +1,17 @@
-"""What a model of alignments can be asked, and how an alignment is cut down to what it takes."""
+"""How an alignment is cut down to what a model takes."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from megalite.config.flags import check_bounds, flag
+from megalite.config.groups import ROW_CHOICES
 from megalite.formats.alignments import Alignment
-from megalite.formats.mutants import Mutant, parse_mutant
-from megalite.formats.proteins import TOKENS
-from megalite.messages import UserError, notice
+from megalite.inference.yardsticks import weigh_rows
+from megalite.messages import notice
 
-LogProbabilities = dict[int, np.ndarray]  # by position, of each token
+_WEIGHTED_POOL = 8  # times the rows wanted, as in training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,14 +19,14 @@ class Limits:
     """alignments that are larger than the model takes"""
 
     max_rows: int | None = flag(None, "rows to use (default: as many as the model takes)", least=1)
-    row_choice: str = flag("first", "which rows, beside the query", choices=("first", "random", "diverse"))
+    row_choice: str = flag("first", "which rows, beside the query", choices=ROW_CHOICES)
     max_columns: int | None = flag(None, "width of the overlapping windows (default: what the model takes)", least=2)
     ensemble: int = flag(1, "average over this many subsets of --max-rows rows, all but the first random", least=1)
     seed: int = flag(0, "for rows at random", least=0)
 
 
 class Cut(NamedTuple):
-    subsets: list[np.ndarray]  # of the rows
+    subsets: list[np.ndarray]  # the numbers of their rows
     windows: list[slice]  # of the columns
 
 
@@ -47,61 +44,35 @@ def cut_alignment(alignment: Alignment, limits: Limits, most_rows: int, most_col
         choices += ["random"] * (limits.ensemble - 1)
     elif limits.ensemble > 1:
         notice("where every row is used, --ensemble has no subsets to draw. Lower --max-rows.")
-    subsets = [choose_rows(alignment.rows, rows, how, limits.seed + number) for number, how in enumerate(choices)]
+    subsets = [number_rows(alignment.rows, rows, how, limits.seed + number) for number, how in enumerate(choices)]
     return Cut(subsets, make_windows(length, width))
 
 
 def choose_rows(rows: np.ndarray, count: int, how: str, seed: int = 0) -> np.ndarray:
+    return rows[number_rows(rows, count, how, seed)]
+
+
+def number_rows(rows: np.ndarray, count: int, how: str, seed: int) -> np.ndarray:
     """The query and `count - 1` others, in the file's order. `diverse` takes the furthest on average, one by one."""
     if count >= len(rows) or how == "first":
-        return rows[:count]
+        return np.arange(min(count, len(rows)))
+    generator = np.random.default_rng(seed)
     if how == "random":
-        others = 1 + np.random.default_rng(seed).permutation(len(rows) - 1)[: count - 1]
-        return rows[[0, *sorted(others)]]
+        return np.sort([0, *(1 + generator.permutation(len(rows) - 1)[: count - 1])])
+    if how == "weighted":
+        pool = 1 + generator.permutation(len(rows) - 1)[: _WEIGHTED_POOL * count]
+        weights = weigh_rows(rows[pool])
+        return np.sort([0, *generator.choice(pool, count - 1, replace=False, p=weights / weights.sum())])
     chosen = [0]
     distances = np.zeros(len(rows))
     while len(chosen) < count:
         distances += (rows != rows[chosen[-1]]).sum(1)
         distances[chosen[-1]] = -np.inf
         chosen.append(int(distances.argmax()))
-    return rows[sorted(chosen)]
+    return np.sort(chosen)
 
 
 def make_windows(length: int, width: int) -> list[slice]:
     """Each overlaps half of the one before."""
     starts = [*range(0, length - width, max(1, width // 2)), max(0, length - width)]
     return [slice(start, min(length, start + width)) for start in starts]
-
-
-def score_mutant(mutant: Mutant, logs: LogProbabilities) -> float:
-    return float(sum(logs[place][TOKENS.index(new)] - logs[place][TOKENS.index(old)] for old, place, new in mutant))
-
-
-class ReadsAlignments(ABC):
-    """Each method takes the fields of `Limits` as keywords. An alignment that fits the model is used whole."""
-
-    @abstractmethod
-    def contact_features(self, alignment: Alignment, **limits: Any) -> Iterator[tuple[slice, Tensor]]:
-        """Each window of columns, and the `[L, L, features]` that the contact regression reads."""
-
-    @abstractmethod
-    def contacts(self, alignment: Alignment, **limits: Any) -> np.ndarray:
-        """`[L, L]`, with NaN for the pairs that share no window."""
-
-    @abstractmethod
-    def embed(self, alignment: Alignment, **limits: Any) -> np.ndarray:
-        """The final states of the query's residues, `[L, hidden]`, averaged where windows overlap."""
-
-    @abstractmethod
-    def masked_marginals(self, alignment: Alignment, positions: Iterable[int], **limits: Any) -> LogProbabilities:
-        """For each position, from 0, with that one masked in the query."""
-
-    def score(self, alignment: Alignment, mutants: Sequence[str], offset: int = 0, **limits: Any) -> list[float]:
-        """For each mutant, such as `A24G:T50S`, log p(mutant) - log p(wild type), summed over its changes."""
-        try:
-            parsed = [parse_mutant(text, alignment.query, offset) for text in mutants]
-        except ValueError as error:
-            raise UserError(f"{alignment.name}: {error}.") from None
-        positions = sorted({change.place for mutant in parsed for change in mutant})
-        logs = self.masked_marginals(alignment, positions, **limits)
-        return [score_mutant(mutant, logs) for mutant in parsed]

@@ -1,21 +1,17 @@
-"""Judging a contact map, the yardstick beside it, and fitting the regression."""
+"""Judging a contact map, and fitting the regression."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from megalite.formats.proteins import AMINO_ACIDS
 from megalite.messages import UserError
 
 _ANY_DISTANCE = 1 << 30
 RANGES = {"short": (6, 12), "medium": (12, 24), "long": (24, _ANY_DISTANCE)}  # of the distance in the sequence
+BETWEEN = "between"
 TOPS = {"L": 1, "L/2": 2, "L/5": 5}
 _MOST_NEGATIVES = 20_000  # from one window, for the regression; they stand for the others by their weight
-_MOST_ROWS = 4096  # for mutual information
-_COLUMNS_AT_ONCE = 32
 
 
 def symmetrize_with_apc(maps: Tensor) -> Tensor:
@@ -32,32 +28,27 @@ def rank_pairs(scores: np.ndarray, nearest: int = 6, beyond: int = _ANY_DISTANCE
     return i[order], j[order]
 
 
-def precision(scores: np.ndarray, truth: np.ndarray, reach: str = "long", divisor: int = 1) -> float:
-    """The share of contacts among the best `L / divisor` pairs whose distance is known. Unscored pairs come last."""
-    known = np.where(np.isnan(truth), np.nan, np.nan_to_num(scores, nan=-np.inf))
-    i, j = rank_pairs(known, *RANGES[reach])
-    top = max(1, len(scores) // divisor)
-    return float(truth[i[:top], j[:top]].mean()) if len(i) else np.nan
+def best_pairs(
+    scores: np.ndarray, truth: np.ndarray, reach: str = "long", divisor: int = 1, chains: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best `L / divisor` of the pairs whose distance is known. Unscored pairs come last.
 
-
-def mutual_information(rows: np.ndarray) -> np.ndarray:
-    """Between columns, less the average product.
-
-    Rows that are 80% identical share one vote. Only pairs of amino acids add to the sum, since gaps come in runs.
+    `reach` is a range within one chain, or BETWEEN two. There L is the length of the shortest chain.
     """
-    rows = rows[:: math.ceil(len(rows) / _MOST_ROWS)]
-    neighbours = [np.sum((rows == row).sum(1, np.int32) >= 0.8 * len(row)) for row in rows]
-    votes = 1 / torch.tensor(neighbours).float()
-    one_hot = torch.from_numpy(rows[..., None] == np.array(AMINO_ACIDS)).float()
-    weighted = one_hot * (votes / votes.sum())[:, None, None]
-    single = weighted.sum(0).clamp(min=1e-9)
-    information = []
-    for start in range(0, rows.shape[1], _COLUMNS_AT_ONCE):
-        columns = slice(start, start + _COLUMNS_AT_ONCE)
-        joint = torch.einsum("ria,rjb->ijab", one_hot[:, columns], weighted)
-        independent = single[columns, None, :, None] * single[:, None]
-        information.append(torch.xlogy(joint, joint / independent).sum((2, 3)))
-    return symmetrize_with_apc(torch.cat(information).fill_diagonal_(0) / 2).nan_to_num().numpy()
+    chains = np.zeros(len(scores), int) if chains is None else chains
+    is_wanted = (chains[:, None] != chains) == (reach == BETWEEN)
+    known = np.where(is_wanted & ~np.isnan(truth), np.nan_to_num(scores, nan=-np.inf), np.nan)
+    i, j = rank_pairs(known, *RANGES.get(reach, (1, _ANY_DISTANCE)))
+    top = max(1, (np.bincount(chains).min() if reach == BETWEEN else len(scores)) // divisor)
+    return i[:top], j[:top]
+
+
+def precision(
+    scores: np.ndarray, truth: np.ndarray, reach: str = "long", divisor: int = 1, chains: np.ndarray | None = None
+) -> float:
+    """The share of contacts among the `best_pairs`."""
+    i, j = best_pairs(scores, truth, reach, divisor, chains)
+    return float(truth[i, j].mean()) if len(i) else np.nan
 
 
 def fit_regression(examples: Iterable[tuple[Tensor, np.ndarray]]) -> tuple[list[float], float]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from megalite.inference.contacts import precision, rank_pairs
+from megalite.inference.contacts import BETWEEN, best_pairs, rank_pairs
 from megalite.plots import make_colormap, new_figure, render
 
 if TYPE_CHECKING:
@@ -15,12 +16,13 @@ if TYPE_CHECKING:
 _STRIP = 100  # positions in a row of the heat map
 
 
-def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> bytes:
-    """The scores and, beside them, the best L pairs over the structure's contacts."""
-    figure = new_figure(5.6 if truth is None else 10.6, 5)
+def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None, chains: np.ndarray | None = None) -> bytes:
+    """The scores and, beside them, the pairs that precision counts over the structure's contacts."""
+    length = len(scores)
+    chains = np.zeros(length, int) if chains is None else chains
+    figure = new_figure(5.6 if truth is None else 10.6, 5.2)
     panels = figure.subplots(1, 1 if truth is None else 2, squeeze=False)[0]
-    edge = len(scores) + 0.5
-    extent = (0.5, edge, edge, 0.5)
+    extent = (0.5, length + 0.5, length + 0.5, 0.5)
     i, j = rank_pairs(scores)
     low, high = np.quantile(scores[i, j] if len(i) else scores, [0.5, 0.998])
     image = panels[0].imshow(scores, make_colormap("Blues", "wheat"), vmin=low, vmax=high, extent=extent)
@@ -29,24 +31,40 @@ def draw_contacts(name: str, scores: np.ndarray, truth: np.ndarray | None) -> by
     panels[0].set_title(name)
     if truth is not None:
         panels[1].imshow(np.nan_to_num(truth, nan=0.3), "Greys", vmin=0, vmax=3.5, extent=extent)
-        _mark_best_pairs(panels[1], scores, truth)
+        _mark_best_pairs(panels[1], scores, truth, chains)
+    ticks = choose_ticks(1, length)
     for panel in panels:
-        panel.set(xlabel="residue", ylabel="residue", xlim=extent[:2], ylim=extent[2:])
+        for place in np.flatnonzero(np.diff(chains)) + 1.5:
+            panel.axhline(place, color="black", linewidth=0.8)
+            panel.axvline(place, color="black", linewidth=0.8)
+        panel.set(xlabel="residue", ylabel="residue", xticks=ticks, yticks=ticks)
+        panel.set(xlim=extent[:2], ylim=extent[2:])
     return render(figure)
 
 
-def _mark_best_pairs(panel: "Axes", scores: np.ndarray, truth: np.ndarray) -> None:
-    length = len(scores)
-    i, j = (index[:length] for index in rank_pairs(np.where(np.isnan(truth), np.nan, scores)))
+def choose_ticks(first: int, last: int, most: int = 8) -> list[int]:
+    """Round numbers, none beyond the ends."""
+    step = next(unit * 10**power for power in count() for unit in (1, 2, 5) if (last - first) < most * unit * 10**power)
+    return list(range(first + -first % step, last + 1, step))
+
+
+def _mark_best_pairs(panel: "Axes", scores: np.ndarray, truth: np.ndarray, chains: np.ndarray) -> None:
+    kinds = {"long": "long range", BETWEEN: "between chains"} if chains.any() else {"long": "long range"}
+    pairs = {reach: best_pairs(scores, truth, reach, chains=chains) for reach in kinds}
+    i, j = np.concatenate(list(pairs.values()), 1)
     is_hit = truth[i, j] == 1
-    size = np.clip(260 / length, 1.5, 5)
+    size = np.clip(260 / len(scores), 1.5, 5)
     for name, chosen, color, marker in (("hits", is_hit, "tab:blue", "o"), ("misses", ~is_hit, "tab:red", "x")):
         x = 1 + np.concatenate([i[chosen], j[chosen]])
         y = 1 + np.concatenate([j[chosen], i[chosen]])
         panel.plot(x, y, marker, color=color, ms=size, label=f"{name} ({chosen.sum()})")
     panel.plot([], [], "s", color="silver", label="structure")
     panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False)
-    panel.set_title(f"best L pairs; long-range precision {precision(scores, truth):.2f}")
+    hits = {kinds[reach]: truth[pair] for reach, pair in pairs.items() if len(pair[0])}
+    lines = (
+        f"{kind}: {own.sum():.0f} of the best {len(own)}, precision {own.mean():.2f}" for kind, own in hits.items()
+    )
+    panel.set_title("\n".join(lines))
 
 
 def draw_variants(name: str, scores: np.ndarray, letters: str, query: str, first: int) -> bytes:
@@ -64,6 +82,9 @@ def draw_variants(name: str, scores: np.ndarray, letters: str, query: str, first
         image = panel.imshow(scores[:, strip], shades, vmin=-limit, vmax=limit, extent=extent, aspect="auto")
         wild = [place for place in strip if query[place] in letters]
         panel.plot([place + first for place in wild], [letters.index(query[place]) for place in wild], "k.", ms=3)
+        panel.set_xticks(
+            choose_ticks(strip.start + first, strip.stop - 1 + first, 1 + 12 * len(strip) // len(strips[0]))
+        )
         panel.set(xlim=(left, left + len(strips[0])), frame_on=False)
         panel.set_yticks(range(len(letters)), list(letters), fontsize=7)
     panels[0].set_title(name)

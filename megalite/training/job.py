@@ -73,7 +73,7 @@ def join_job(settings: Settings) -> Settings:
     if on_gpu:
         torch.cuda.set_device(device)
     else:
-        _share_cores()
+        share_cores()
     prepare_device(device)
     _check_node(settings, on_gpu)
 
@@ -162,7 +162,7 @@ def explain_too_few_gpus(settings: Settings, gpus: int, processes: int, argv: li
     )
 
 
-def _share_cores() -> None:
+def share_cores() -> None:
     """torchrun gives each rank one thread unless OMP_NUM_THREADS was set, which only its own environment shows."""
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if processes == 1 or os.environ.get("OMP_NUM_THREADS") != "1":

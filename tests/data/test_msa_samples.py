@@ -83,3 +83,30 @@ def test_an_item_that_is_no_alignment_is_refused():
     corpus = Corpus.in_memory("words", [[np.arange(20, dtype=np.uint8)]])
     with pytest.raises(UserError, match="words: item_0 is no alignment"):
         MSASamples(Share(corpus, range(1), None), Order(0, False), Config().freeze())
+
+
+@pytest.mark.parametrize("row_choice", ["first", "random", "weighted", "diverse"])
+def test_a_sample_has_the_query_and_distinct_rows_and_depends_on_its_number_alone(row_choice):
+    generator = np.random.default_rng(0)
+    for depth in (1, 2, 9, 150, 700):
+        alignment = generator.integers(5, 25, (depth, 30)).astype(np.uint8)
+        one, other = (samples_of(alignment, max_tokens=31 * 70, row_choice=row_choice) for _ in range(2))
+        other.make_sample(3)
+        rows = one.make_sample(7).unmasked
+        assert np.array_equal(rows, other.make_sample(7).unmasked) and np.array_equal(rows[0], alignment[0])
+        assert len({*map(tuple, rows)} & {*map(tuple, alignment)}) == len(rows) == min(depth, 70)
+
+
+def test_weighted_and_diverse_rows_pass_over_the_redundant_ones():
+    """Of 100 rows below the query, 80 are the same. Each of the others has 80 times their weight."""
+    alignment = np.random.default_rng(0).integers(5, 25, (101, 30)).astype(np.uint8)
+    alignment[1:81] = alignment[1]
+
+    def share_of_copies(row_choice):
+        samples = samples_of(alignment, max_tokens=31 * 11, row_choice=row_choice)
+        return np.mean([(samples.make_sample(index).unmasked[1:] == alignment[1]).all(1) for index in range(200)])
+
+    assert share_of_copies("first") == 1
+    assert share_of_copies("random") == pytest.approx(0.8, abs=0.03)
+    assert 0.04 < share_of_copies("weighted") < 0.15
+    assert share_of_copies("diverse") < 0.35

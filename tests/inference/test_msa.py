@@ -13,7 +13,8 @@ from megalite.cli import main
 from megalite.formats.proteins import to_letters
 from megalite.formats.structures import Match, Structures, read_contacts
 from megalite.inference.alignments import choose_rows
-from megalite.inference.contacts import fit_regression, mutual_information, precision
+from megalite.inference.contacts import fit_regression, precision
+from megalite.inference.yardsticks import mutual_information
 from tests.jobs import curve, train
 
 esm = pytest.importorskip("esm")
@@ -89,21 +90,6 @@ def test_an_imported_model_gives_fair_esm_s_results(released, alignments):
 
     mutants = [f"{alignment.query[2]}13W", f"{alignment.query[2]}13W:{alignment.query[8]}19C"]
     close(ours.score(alignment, mutants, offset=10), torch.stack([change(3, "W"), change(3, "W") + change(9, "C")]))
-
-
-@pytest.fixture(scope="module")
-def maps(alignments, tmp_path_factory):
-    folder, generator = tmp_path_factory.mktemp("maps"), np.random.default_rng(0)
-    for path in alignments.iterdir():
-        upper = np.triu(generator.random((len(read_alignment(path).query),) * 2) < 0.3)
-        np.savez(folder / path.stem, contacts=upper | upper.T)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def trained(small_msa, tmp_path_factory):
-    train("pretrain_msa.py", run := tmp_path_factory.mktemp("run"), small_msa, tensor=2)
-    return run
 
 
 def test_a_model_trained_here_gives_its_own_contacts_in_fair_esm(trained, alignments, maps, megalite, tmp_path):

@@ -8,7 +8,7 @@ from megalite.config import Config
 from megalite.data.samples import pack_tokens
 from megalite.kernels import tied_rows
 from megalite.model import BertModel, MSAModel
-from megalite.model.msa.network import recording_row_attention
+from megalite.nn.recording import recording_attention
 
 BLOCKS = {
     "normalization": "RMSNorm",
@@ -89,7 +89,7 @@ def test_the_distance_bias_and_its_gradient_are_the_plain_ones(multiple, reach, 
 
 def test_with_rotary_positions_row_attention_depends_on_the_distance_alone():
     model = MSAModel(config=Config(num_layers=1, hidden_size=16, init_method_std=0.3, position_embedding_type="rope"))
-    with recording_row_attention() as maps:
+    with recording_attention() as maps:
         model.eval()(torch.full((3, 9), 7))
     logits = maps[0].log()
     relative = logits - logits.diagonal(0, 1, 2)[..., None]

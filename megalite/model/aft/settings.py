@@ -51,4 +51,4 @@ def derive(values: Values) -> Values:
 
 
 def modern(values: Values) -> Values:
-    return {**muon_recipe(values, rate=6e-3), "swiglu": True}
+    return muon_recipe(values, rate=2e-2)

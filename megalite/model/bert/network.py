@@ -16,6 +16,7 @@ from megalite.kernels.compiler import call_compiled
 from megalite.kernels.rotary import Rotation
 from megalite.kernels.sequences import Sequences, make_runs
 from megalite.model.bert.settings import BertTaskSettings, EncoderSettings
+from megalite.nn import recording
 from megalite.nn.blocks import (
     Attention,
     Dropout,
@@ -49,6 +50,10 @@ class EncoderContext(Context):
 class SelfAttention(Attention):
     def forward(self, x: Tensor, context: EncoderContext, keep: Tensor | None) -> Tensor:
         q, k, v = self.split_heads(self.qkv(context.enter(x)), context.rotation)
+        if recording.maps is not None:
+            for own_q, own_k in zip(context.split(q), context.split(k), strict=True):
+                logits = torch.einsum("ihd,jhd->hij", own_q, own_k).float() / self.head_size**0.5
+                recording.maps.append(logits.softmax(-1))
         mixed = attention(q, k, v, context.runs, context.backend, self.dropout)
         return self.out(select(keep, mixed.flatten(1)), context)
 

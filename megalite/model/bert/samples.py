@@ -35,7 +35,8 @@ class _Body(NamedTuple):
 
 class BertSamples(Samples[BertSample]):
     def __init__(self, share: Share, order: Order, settings: Settings, tokenizer: Tokenizer) -> None:
-        corpus, documents, _ = share
+        corpus = share.corpus
+        documents = share.documents
         self.corpus = corpus
         self.documents = documents
         self.order = order

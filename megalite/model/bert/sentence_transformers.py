@@ -15,7 +15,7 @@ _LENGTH = "sentence_bert_config.json"
 
 def read_pooling(source: str) -> Values:
     """Nothing for a plain BERT."""
-    folder = hub_folder(source, [_MODULES, _LENGTH, "*Pooling/config.json"])
+    folder = hub_folder(source, ["config.json", _MODULES, _LENGTH, "*Pooling/config.json"])
     if not (folder / _MODULES).exists():
         return {}
     paths = {one["type"].rpartition(".")[2]: one["path"] for one in read_json(folder / _MODULES, list)}

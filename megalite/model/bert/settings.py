@@ -66,4 +66,5 @@ def derive(values: Values) -> Values:
 
 
 def modern(values: Values) -> Values:
-    return {**muon_recipe(values, rate=6e-3), "swiglu": True, "position_embedding_type": "rope", "bert_norm": "pre"}
+    """ESM-2's form, so a protein model still exports."""
+    return {**muon_recipe(values, rate=5e-3), "position_embedding_type": "rope", "bert_norm": "pre"}

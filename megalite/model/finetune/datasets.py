@@ -119,7 +119,7 @@ def _note_unused_flags(settings: Settings) -> None:
     for name, tasks in _TASKS_OF_FLAGS.items():
         if getattr(flags, name) != getattr(ClassifierSettings, name) and flags.task not in tasks:
             notice(f"{flag_name(name)} has no effect on the task {flags.task}.")
-    for name in ("max_tokens", "max_aligns", "msa_shuffle", "relative_position_bias"):
+    for name in ("max_tokens", "max_aligns", "msa_shuffle", "row_choice", "relative_position_bias"):
         is_changed = getattr(settings[MSASettings], name) != getattr(MSASettings, name)
         if is_changed and name in settings.given and not flags.alignments:
             notice(f"{flag_name(name)} has no effect without --alignments.")

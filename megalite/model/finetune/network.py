@@ -86,7 +86,7 @@ class MSAClassifierStage(FineTunedStage, MSAStage):
 
     kind = ALIGNMENT_KIND
     shape_flags = (*MSAStage.shape_flags, *_ADAPTER_FLAGS)
-    task_flags = (*_TASK_FLAGS, "max_tokens", "max_aligns", "msa_shuffle")
+    task_flags = (*_TASK_FLAGS, "max_tokens", "max_aligns", "msa_shuffle", "row_choice")
     optional_parts = _NEW_PARTS
 
     def __init__(self, *, config: Config | Settings | None = None) -> None:

@@ -40,7 +40,7 @@ class FineTuned(Predictor[Any], Predicts):
         for name, outputs in self._run_examples(self._read(path, reader, alignments), path):
             yield [name, *task.to_cells(outputs)]
 
-    def _predict(self, examples: Iterable[Example | UserError]) -> Any:
+    def _predict_examples(self, examples: Iterable[Example | UserError]) -> Any:
         task = self.module.task
         predictions = [task.to_prediction(outputs) for _, outputs in self._run_examples(examples, "the inputs")]
         return np.array(predictions) if isinstance(task, Regression) else predictions
@@ -66,7 +66,7 @@ class Classifier(FineTuned, Encoder):
 
     def predict(self, texts: Sequence[Text]) -> Any:
         """For each text its class, its list of labels, or its string of labels. For regression, an array."""
-        return self._predict(as_examples(texts))
+        return self._predict_examples(as_examples(texts))
 
     def classify(self, texts: Sequence[Text]) -> Any:
         """The probabilities, `[texts, labels]`. For a label a residue, a list of `[residues, labels]`."""
@@ -84,7 +84,7 @@ class MSAClassifier(FineTuned):
     module: MSAClassifierStage
 
     def predict(self, inputs: Sequence[Any], alignment: Alignment | None = None) -> Any:
-        return self._predict(_to_examples(inputs, alignment))
+        return self._predict_examples(_to_examples(inputs, alignment))
 
     def classify(self, inputs: Sequence[Any], alignment: Alignment | None = None) -> Any:
         return self._classify(_to_examples(inputs, alignment))

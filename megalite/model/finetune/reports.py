@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megalite.files import csv_text, write_file
-from megalite.messages import notice, require
+from megalite.messages import align, notice, require
 from megalite.metrics import is_lower_better
 from megalite.model.finetune.samples import LabelledSamples
 from megalite.model.finetune.settings import ClassifierSettings
@@ -63,13 +63,13 @@ class ClassifierReports(Callback):
         labelled, outputs = self.scored[split]
         details = self.task.describe(split, labelled.truth, outputs)
         header, *rows = details.table
-        text = _align([[split, *header[1:]], *(rows[index] for index in details.shown)])
+        text = _to_text([[split, *header[1:]], *(rows[index] for index in details.shown)])
         if len(details.shown) < len(rows):
             text += f"\nthe commonest {len(details.shown)} of {len(rows):,} {details.name}"
         run.log_text(f"{split}/{details.name}", text)
 
         header, *rows = summary = self._compare(run, split)
-        run.log_text(f"{split}/summary", _align([[split, *header[1:]], *rows]))
+        run.log_text(f"{split}/summary", _to_text([[split, *header[1:]], *rows]))
         if run.folder:
             write_file(run.folder / f"{split}_{details.name}.csv", csv_text(details.table))
             write_file(run.folder / f"{split}_summary.csv", csv_text(summary))
@@ -88,12 +88,10 @@ class ClassifierReports(Callback):
         return table
 
 
-def _align(table: Sequence[Sequence[object]]) -> str:
+def _to_text(table: Sequence[Sequence[object]]) -> str:
     def show(cell: object) -> str:
         if isinstance(cell, float):
             return "undefined" if math.isnan(cell) else f"{cell:.3f}"
         return f"{cell:,}" if isinstance(cell, int) else str(cell)
 
-    rows = [list(map(show, row)) for row in table]
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("   ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
+    return align([list(map(show, row)) for row in table])

@@ -14,7 +14,7 @@ from megalite.model.msa.costs import MSACosts
 from megalite.model.msa.settings import MSASettings
 from megalite.specs import ModelSpec
 
-_FOR_PRETRAINING = ("data_cache_path", "data_impl", "mmap_warmup", "mask_prob", "exclude")
+_FOR_PRETRAINING = ("data_cache_path", "data_impl", "mmap_warmup", "mask_prob", "exclude", "clusters")
 _FOR_MSA_PRETRAINING = ("max_length", "fake_input", "attention_save", "eval_max_length", "valid_structures")
 
 

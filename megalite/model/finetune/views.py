@@ -140,8 +140,7 @@ class AlignmentViewer(Viewer):
         offsets = []
         for example, residues, _, key in views:
             assert example.source.alignment is not None
-            how = "random" if msa.msa_shuffle else "first"
-            rows = choose_rows(example.source.alignment, self._count_rows(example), how, key)[:, residues]
+            rows = choose_rows(example.source.alignment, self._count_rows(example), msa.chosen_rows, key)[:, residues]
             rows[0] = example.framed.tokens[1 + residues]
             alignments.append(np.pad(rows, ((0, 0), (1, 0)), constant_values=CLS))
             offsets.append(position_offset(int(residues[0]), len(residues) + 1, self.settings))

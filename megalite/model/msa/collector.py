@@ -19,10 +19,10 @@ from megalite.data.samples import Samples
 from megalite.files import atomic_file, writing
 from megalite.formats.proteins import to_letters
 from megalite.messages import count, notice, print_rank_0
-from megalite.model.msa.network import recording_row_attention
 from megalite.model.msa.samples import MSASample
 from megalite.model.msa.settings import MSASettings
 from megalite.mpu.grid import get_grid
+from megalite.nn.recording import recording_attention
 from megalite.training.callbacks import Callback, Run
 
 
@@ -67,7 +67,7 @@ class Collector:
         item = _Item(dataset.name(index), to_letters(dataset.make_sample(index).unmasked[0]))
         cls._open = item
         try:
-            with recording_row_attention() as maps:
+            with recording_attention() as maps:
                 yield
         finally:
             cls._open = None

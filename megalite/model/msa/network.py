@@ -1,7 +1,6 @@
 """The network: tied row attention, column attention and an MLP in each layer."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -12,7 +11,7 @@ from megalite.config.groups import NetworkSettings
 from megalite.config.settings import Settings
 from megalite.formats.proteins import TOKENS
 from megalite.kernels.attention import attention
-from megalite.kernels.compiler import call_compiled, eagerly
+from megalite.kernels.compiler import call_compiled
 from megalite.kernels.tied_rows import tied_row_attention
 from megalite.messages import UserError, notice
 from megalite.model.msa.context import AlignmentContext
@@ -20,26 +19,13 @@ from megalite.model.msa.costs import MSACosts
 from megalite.model.msa.settings import FAIR_ESM_SHIFT, MSASettings
 from megalite.mpu.mappings import sum_over_context
 from megalite.mpu.shards import split_parameter
+from megalite.nn import recording
 from megalite.nn.blocks import MLP, Attention, Dropout, MaskedHead, Norm, norm_and_drop, rotary_frequencies
 from megalite.nn.context import Context, select
 from megalite.nn.linear import make_table
 from megalite.nn.token_stage import ATTENTION_FLAGS, TokenStage
 
 _BIAS_REACH = 32  # columns. All that are further apart share the last bias on their side.
-
-_recorded_maps: list[Tensor] | None = None
-
-
-@contextmanager
-def recording_row_attention() -> Iterator[list[Tensor]]:
-    """The maps of the layers that run inside, `[this rank's heads, columns, columns]` each."""
-    global _recorded_maps
-    _recorded_maps = []
-    try:
-        with eagerly():
-            yield _recorded_maps
-    finally:
-        _recorded_maps = None
 
 
 class RowAttention(Attention):
@@ -53,8 +39,8 @@ class RowAttention(Attention):
         mixed, maps = tied_row_attention(
             q, k, v, context.alignments, self.dropout, sum_over_context, self.distance_bias
         )
-        if _recorded_maps is not None:
-            _recorded_maps.extend(context.alignments.split_maps(maps, [columns for _, columns in context.shapes]))
+        if recording.maps is not None:
+            recording.maps.extend(context.alignments.split_maps(maps, [columns for _, columns in context.shapes]))
         return self.out(mixed.flatten(1), context)
 
 

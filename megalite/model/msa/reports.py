@@ -11,10 +11,10 @@ from megalite.formats.structures import Structures, read_contacts
 from megalite.inference.contacts import precision, symmetrize_with_apc
 from megalite.inference.pictures import draw_contacts
 from megalite.messages import UserError, require
-from megalite.model.msa.network import recording_row_attention
 from megalite.model.msa.samples import MSASamples, pack_window
 from megalite.model.msa.settings import MSASettings
 from megalite.mpu.grid import get_grid
+from megalite.nn.recording import recording_attention
 from megalite.training.callbacks import Callback, Run
 from megalite.training.trainer import Evaluation
 
@@ -69,7 +69,7 @@ def _predict(run: Run, rows: np.ndarray) -> np.ndarray:
     msa = run.settings[MSASettings]
     width = min(rows.shape[1], run.settings.network.max_position_embeddings - 1)
     depth = min(msa.max_aligns, max(msa.max_tokens // (width + 1), _LEAST_ROWS))
-    with recording_row_attention() as maps:
+    with recording_attention() as maps:
         run.trainer.encode(pack_window(rows[:depth], slice(0, width), run.settings).to(grid.device))
     own_heads = symmetrize_with_apc(torch.cat(maps).float()[:, 1:, 1:]).sum(0)
     return grid.model.all_reduce(own_heads).cpu().numpy()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from megalite.config import Settings
+from megalite.config.groups import ROW_CHOICES
 from megalite.data.alignments import from_item, item_width
 from megalite.data.samples import UNSCORED, MegatronSample, Order, Packed, Samples, pack_tokens
 from megalite.data.sources import Share
@@ -61,13 +62,15 @@ class MSASamples(Samples[MSASample]):
     one_per_call = True
 
     def __init__(self, share: Share, order: Order, settings: Settings) -> None:
-        corpus, documents, _ = share
+        corpus = share.corpus
+        documents = share.documents
         self.corpus = corpus
         self.order = order
         self.settings = settings
         self.msa = settings[MSASettings]
         self.items: Sequence[int] = range(corpus.bounds[documents.start], corpus.bounds[documents.stop])
         self.max_length = min(self.msa.max_length, self.msa.max_tokens)
+        self.row_choice = ROW_CHOICES.index(self.msa.chosen_rows)
         self.mask_prob = settings.data.mask_prob
         if self.msa.attention_save:
             self._take_whole_alignments()
@@ -106,7 +109,7 @@ class MSASamples(Samples[MSASample]):
         msa = self.msa
         try:
             tokens, labels, start = native.build_msa_sample(
-                item, key, self.max_length, msa.max_aligns, msa.max_tokens, msa.msa_shuffle, self.mask_prob
+                item, key, self.max_length, msa.max_aligns, msa.max_tokens, self.row_choice, self.mask_prob
             )
         except ValueError as error:
             raise UserError(

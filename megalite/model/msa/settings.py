@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megalite.config import flag
+from megalite.config.groups import ROW_CHOICES
 from megalite.config.modern import muon_recipe
 from megalite.messages import notice
 from megalite.specs import Values
@@ -19,7 +20,13 @@ class MSASettings:
     max_aligns: int = flag(1024, "most rows in a sample", least=1, in_recipe=True)
     max_length: int = flag(64, "most columns in a sample, counting [CLS]", least=2, in_recipe=True)
     max_row_embeddings: int = flag(None, "size of the row table (default: 1024, or what fits)", least=1)
-    msa_shuffle: bool = flag(False, "take a random subset of the rows, not the first ones", in_recipe=True)
+    row_choice: str | None = flag(
+        None,
+        "the rows beside the query; weighted draws the redundant ones less often (default: first)",
+        choices=ROW_CHOICES,
+        in_recipe=True,
+    )
+    msa_shuffle: bool = flag(False, "take a random subset of the rows, unless --row-choice is given", in_recipe=True)
     relative_position_bias: bool = flag(
         False, "row attention learns a bias for each distance between columns", off="--no-relative-position-bias"
     )
@@ -31,6 +38,10 @@ class MSASettings:
     valid_structures: str | None = flag(
         None, "a folder of structures or contact maps: validation then reports contact precision", metavar="FOLDER"
     )
+
+    @property
+    def chosen_rows(self) -> str:
+        return self.row_choice or ("random" if self.msa_shuffle else "first")
 
     @property
     def position_shift(self) -> int:
@@ -69,9 +80,4 @@ def imply(values: Values) -> Values:
 
 
 def modern(values: Values) -> Values:
-    return {
-        **muon_recipe(values, rate=6e-3),
-        "swiglu": True,
-        "position_embedding_type": "rope",
-        "relative_position_bias": True,
-    }
+    return {**muon_recipe(values, rate=7e-3), "adam_beta1": 0.8, "swiglu": True, "position_embedding_type": "rope"}

@@ -1,0 +1,1 @@
+"""`megalite evaluate`: a protein model on many inputs, beside the classical methods."""
