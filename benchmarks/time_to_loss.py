@@ -7,6 +7,7 @@ kept in --results, so the cases can be run apart and then drawn together.
 import argparse
 import io
 import json
+import time
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from itertools import product
@@ -76,10 +77,13 @@ CASES = {
 
 
 class Stopwatch(Callback):
-    seconds = 0.0  # of the steps alone
+    """The processor time of the steps. They have one thread, so other load on the machine counts for little."""
+
+    def on_start(self, run: Run) -> None:
+        self.started = time.process_time()
 
     def on_step(self, run: Run, step: Step) -> None:
-        self.seconds += step.seconds
+        self.seconds = time.process_time() - self.started
 
 
 def run_once(case: Case, data: Path, recipe: str, steps: int, seed: int) -> list[float]:

@@ -36,7 +36,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def user_files(alignments, texts, records, tmp_path_factory):
     """The files that the docs name. A tiny model stands in a folder under each Hugging Face name, which then wins."""
     folder, generator = tmp_path_factory.mktemp("docs"), np.random.default_rng(0)
-    for name in ("alignments", "books", "structures", "deeploc"):
+    for name in ("alignments", "assays", "books", "structures", "deeploc"):
         (folder / name).mkdir()
     for path in sorted(alignments.iterdir())[-6:]:
         shutil.copy(path, folder / "alignments")
@@ -48,9 +48,15 @@ def user_files(alignments, texts, records, tmp_path_factory):
     )
     proteins = ["".join(generator.choice(list(THREE), 20)) for _ in range(24)]
     table = "id,sequence,location\n" + "".join(f"p{i},{one},{'ab'[i % 2]}\n" for i, one in enumerate(proteins))
+    mutants = "".join(f"{old}{place}{'WY'[old == 'W']},{place / 8}\n" for place, old in enumerate(query, 1))
+    words = sorted({*(texts / "documents.txt").read_text().lower().replace(".", " . ").split()})
     files = {
         "protein.pdb": "\n".join(atoms),
-        "mutants.csv": f"mutant,DMS_score\n{query[0]}1W,0.1\n{query[1]}2W,0.3\n",
+        **dict.fromkeys(["mutants.csv", f"assays/{path.stem}.csv"], f"mutant,DMS_score\n{mutants}"),
+        "fitness.csv": "sequence,target\n" + "".join(f"{one},{i / 8}\n" for i, one in enumerate(proteins)),
+        "states.csv": "sequence,label\n" + "".join(f"{one},{'HHEC' * 5}\n" for one in proteins),
+        "functions.csv": "sequence,label\n" + "".join(f"{one},{one[0]};{one[1]}\n" for one in proteins),
+        "vocab.txt": "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]),
         "books/one.txt": (texts / "documents.txt").read_text(),
         **{
             name: "\n".join(one[i][:12] for one in generated_text()[:40])
@@ -73,6 +79,7 @@ def user_files(alignments, texts, records, tmp_path_factory):
 @pytest.fixture
 def workplace(user_files, monkeypatch, tmp_path):
     monkeypatch.chdir(shutil.copytree(user_files, tmp_path / "work"))
+    (tmp_path / "work/examples").symlink_to(ROOT / "examples")
     return tmp_path / "work"
 
 
@@ -81,7 +88,9 @@ def tiny(words):
     if "--max-tokens" not in words and "pretrain_msa.py" in words:
         length += " --max-tokens 256"
     heads = "--num-attention-heads 4" * ("pretrain_aft.py" not in words)
-    return f"{SHORT} {length} {'' if {'--load', '--pretrained'} & set(words) else f'{SIZE} {heads}'}".split()
+    return (
+        f"{SHORT} {length} {'' if {'--load', '--pretrained', '--config'} & set(words) else f'{SIZE} {heads}'}".split()
+    )
 
 
 def run_command(command, megalite, folder):
