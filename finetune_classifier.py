@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megalite import get_args, mpu
 from megalite.data.splits import Splits
-from megalite.model import ClassifierStage, MSAClassifierStage
+from megalite.model import ClassifierStage, MSAClassifierStage, PairformerClassifierStage
 from megalite.model.finetune.datasets import build_datasets
 from megalite.model.finetune.network import FineTunedStage
 from megalite.model.finetune.reports import ClassifierReports
@@ -23,7 +23,8 @@ def train_valid_test_datasets_provider(num_samples: list[int]) -> Splits:
 
 def model_provider() -> FineTunedStage:
     """The whole model, or this rank's stage of it."""
-    return MSAClassifierStage() if get_args().alignments else ClassifierStage()
+    stages = (ClassifierStage, MSAClassifierStage, PairformerClassifierStage)
+    return next(stage for stage in stages if stage.kind == get_args().model_type)()
 
 
 def forward_step(

@@ -1,4 +1,4 @@
-"""Pretrain an MSA Transformer. `python pretrain_msa.py --help` lists the flags; docs/api.md explains the functions."""
+"""Pretrain an MSA Transformer or an MSA Pairformer. `--help` lists the flags; docs/api.md explains the functions."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from megalite import get_args, mpu
 from megalite.data.samples import Packed
 from megalite.data.splits import Splits
-from megalite.model import MSAStage
+from megalite.model import MSAStage, PairformerStage
 from megalite.model.msa.collector import DumpAttention
 from megalite.model.msa.datasets import build_datasets
 from megalite.model.msa.reports import ContactReports
@@ -21,9 +21,9 @@ def train_valid_test_datasets_provider(num_samples: list[int]) -> Splits:
     return build_datasets(get_args(), num_samples)
 
 
-def model_provider() -> MSAStage:
+def model_provider() -> MSAStage | PairformerStage:
     """The whole model, or this rank's stage of it."""
-    return MSAStage()
+    return PairformerStage() if get_args().architecture == "pairformer" else MSAStage()
 
 
 def forward_step(data_iterator: Iterator[Packed], model: MSAStage, input_tensor: Tensor | None) -> Tensor | Sums:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import host, lora, msa, text
+from benchmarks import host, lora, msa, pairformer, text
 from benchmarks.harness import Case, Result, measure
 from megalite.plots import new_figure
 
-CASES = {case.name: case for module in (host, msa, text, lora) for case in module.CASES}
+CASES = {case.name: case for module in (host, msa, text, lora, pairformer) for case in module.CASES}
 _HEAD = (
     "| | tokens a second | ratio | a step | MFU | of the matmul rate | peak memory | first step |\n|---|" + "---:|" * 7
 )

@@ -39,7 +39,7 @@ class Case:
 _FAMILIES = {"train_data_path": "protein/families/train", "valid_data_path": "protein/families/valid"}
 _ALIGNMENTS = {"max_tokens": 2048, "max_length": 64, "msa_shuffle": True, "eval_iters": 56}
 _SMALL = {"num_layers": 2, "hidden_size": 64}
-_LENGTHS = {"modern": (300, 500, 800), "classic": (500, 800, 1100, 1500)}
+_LENGTHS = {"modern": (300, 500), "classic": (500, 800, 1100)}
 CASES = {
     "msa": Case(
         "MSA, 2 layers x 64",
@@ -54,8 +54,8 @@ CASES = {
         "msa",
         _FAMILIES,
         _ALIGNMENTS | {"num_layers": 4, "hidden_size": 128},
-        {"lr": 2e-3, "adam_beta2": 0.95},
-        {"modern": (300, 500), "classic": (800, 1200)},
+        {"lr": 1.6e-3, "adam_beta1": 0.8, "adam_beta2": 0.95},
+        {"modern": (250, 500), "classic": (700, 1000)},
     ),
     "bert": Case(
         "protein BERT, 2 layers x 64",

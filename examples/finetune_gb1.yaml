@@ -3,6 +3,6 @@
 pretrained: facebook/esm2_t6_8M_UR50D
 task: regression
 micro-batch-size: 16
-epochs: 3
+epochs: 6
 lr: 2e-4
 keep-checkpoints: 1

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from megalite.nn.stage import Stage
     from megalite.training.callbacks import Callback
 
-_FOLDERS = ("msa", "bert", "aft", "finetune")
+_FOLDERS = ("msa", "bert", "aft", "finetune", "pairformer")
 
 Values = Mapping[str, Any]  # settings by their flat names, as users give them
 
@@ -55,7 +55,10 @@ class ModelSpec:
     callbacks: "Callable[[Settings], Sequence[Callback]]" = lambda settings: ()  # what its flags add to any script
     converter: "Converter | None" = None  # to and from another library's files
     yardstick: Yardstick | None = None
-    variants: "Mapping[str, ModelSpec]" = field(default_factory=dict)  # that its script trains, by the flag for each
+    # Where models share a script, the settings that choose this one. True stands for any value.
+    chosen_by: Values = field(default_factory=dict)
+    variants: "Sequence[ModelSpec]" = ()  # the other models in its folder
+    count_contact_features: Callable[[Values], int] = lambda flags: flags["num_layers"] * flags["num_attention_heads"]
     fine_tunes: Collection[str] = ()  # the other kinds of model whose weights it can start from
     task_of_format_1: Values = field(default_factory=dict)  # what those checkpoints imply, and later ones record
     best_by: "Callable[[Settings], str] | None" = None  # the validation metric, if the best checkpoint is the result
@@ -64,6 +67,14 @@ class ModelSpec:
     def kind(self) -> str:
         assert self.stage.kind, "a Stage needs a `kind` to have a spec"
         return self.stage.kind
+
+    @property
+    def choice(self) -> Values:
+        """The defaults with which its script trains it."""
+        return {"model_type": self.kind} | {name: one for name, one in self.chosen_by.items() if one is not True}
+
+    def is_chosen_by(self, values: Values) -> bool:
+        return all(bool(values[name]) if one is True else values[name] == one for name, one in self.chosen_by.items())
 
     @property
     def script_path(self) -> str:
@@ -84,11 +95,22 @@ def built_in_specs() -> list[ModelSpec]:
 
 
 def all_specs() -> list[ModelSpec]:
-    return [*built_in_specs(), *_registered.values()]
+    return [one for spec in (*built_in_specs(), *_registered.values()) for one in (spec, *spec.variants)]
 
 
 def find_spec(kind: str | None) -> ModelSpec | None:
-    if not kind:
-        return None
-    specs = (one for spec in all_specs() for one in (spec, *spec.variants.values()))
-    return next((spec for spec in specs if spec.kind == kind), None)
+    return next((spec for spec in all_specs() if spec.kind == kind), None) if kind else None
+
+
+def list_siblings(spec: ModelSpec) -> list[ModelSpec]:
+    """The models that its script trains, the script's default first."""
+    return [one for one in all_specs() if one.script == spec.script]
+
+
+def choose_kind(values: Values) -> str | None:
+    """Of the models of the script that `model_type` names, the one that the settings choose."""
+    spec = find_spec(values["model_type"])
+    if spec is None:
+        return values["model_type"]
+    chosen = [one for one in list_siblings(spec) if one.is_chosen_by(values)]
+    return max(chosen, key=lambda one: (len(one.chosen_by), one is spec)).kind

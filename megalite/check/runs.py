@@ -109,7 +109,7 @@ class Runs:
 
     def _parse(self, spec: ModelSpec, flags: str, ranks: int) -> Settings:
         argv = f"{_SMALL} {self.place} --micro-batch-size 2 --global-batch-size {4 * self.ranks} {flags}".split()
-        return parse_command_line(argv, None, import_module(spec.script).DEFAULTS, ranks)
+        return parse_command_line(argv, None, import_module(spec.script).DEFAULTS | spec.choice, ranks)
 
     def _run_alone(self, spec: ModelSpec, flags: str) -> np.ndarray:
         with alone(Grid(get_grid().device)), _quietly():

@@ -61,7 +61,7 @@ def with_zero_biases(weights: Weights) -> Weights:
 
 def import_model(source: str, run: Path) -> None:
     """Make `run` a run with the weights alone, at iteration 0."""
-    for spec in all_specs():
+    for spec in reversed(all_specs()):  # the earlier models take any file, and any name
         if spec.converter and spec.converter.recognizes(source):
             spec.converter.import_model(source, run)
             return
@@ -83,7 +83,8 @@ def settings_in(checkpoint: Checkpoint) -> Settings:
     """Those that build its model."""
     model = checkpoint.state["model"]
     identity = {"model_type": model["kind"], "saved_tokenizer": checkpoint.state["tokenizer"]}
-    return resolve(model["flags"] | model["task"] | identity)
+    chosen_by = checkpoint.spec.chosen_by if checkpoint.spec else {}
+    return resolve({**chosen_by, **model["flags"], **model["task"], **identity})
 
 
 def read_weights(checkpoint: Checkpoint) -> Weights:
@@ -148,13 +149,19 @@ def write_import(
 ) -> None:
     with alone(), torch.device("meta"):
         model = stage(config=settings)
-    held = []
+    weights = {}
     for name, parameter in model.named_parameters():
         is_optional = name.partition(".")[0] in model.optional_parts
         if is_optional and renaming.their_names(name)[0] not in theirs:
             continue
-        shape = tuple(parameter.shape)
-        held.append(Held(Shard.whole(f"model.{name}", shape), renaming.to_ours(name, shape, theirs, source)))
+        weights[name] = renaming.to_ours(name, tuple(parameter.shape), theirs, source)
+    write_weights(run, model, weights)
+
+
+def write_weights(run: Path, model: Stage, weights: Weights) -> None:
+    """As a checkpoint at iteration 0, with no optimizer."""
+    held = [Held(Shard.whole(f"model.{name}", tuple(weight.shape)), weight) for name, weight in weights.items()]
+    settings = model.settings
     network = settings.network
     state: SavedState = {
         "iteration": 0,

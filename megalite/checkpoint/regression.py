@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Regression:
-    weights: list[float]  # layer by layer, head by head
+    weights: list[float]  # layer by layer and head by head, or for a pair track by channel
     bias: float
     fitted_on: list[str] | None = field(default_factory=list)  # None where nothing was fitted
 
@@ -41,8 +41,8 @@ class Regression:
     def of(cls, checkpoint: Checkpoint) -> "Regression":
         """The one that was fitted for this checkpoint, else the mean of the heads."""
         path = _path(checkpoint.path.parent, checkpoint.state["iteration"])
-        flags = checkpoint.state["model"]["flags"]
-        heads = flags["num_layers"] * flags["num_attention_heads"]
+        assert checkpoint.spec
+        heads = checkpoint.spec.count_contact_features(checkpoint.state["model"]["flags"])
         if not path.exists():
             return cls([1 / heads] * heads, 0.0, None)
         saved = read_json(path)

@@ -29,7 +29,11 @@ def run(args: Namespace) -> None:
     if "shard" not in first.description:
         about["merged"] = len(parts)
     documents = (
-        Document(part.name(number), [part[item] for item in range(*part.bounds[number : number + 2])])
+        Document(
+            part.name(number),
+            [part[item] for item in range(*part.bounds[number : number + 2])],
+            part.chain_lengths(number),
+        )
         for part in parts
         for number in range(part.num_documents)
     )

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megalite.config import Settings
-from megalite.config.command_line import parse_command_line, presets_of
+from megalite.config.command_line import parse_command_line
 from megalite.config.flags import Parser, flag_name
 from megalite.data.tokenizing import choose_tokenizer
 from megalite.files import read_bytes
 from megalite.messages import UserError, count, notice
 from megalite.nn.token_stage import TokenStage
-from megalite.specs import ModelSpec, all_specs, built_in_specs, find_spec
+from megalite.specs import ModelSpec, all_specs, choose_kind, find_spec
 from megalite.tokenizer import find_tokenizer_type
 from megalite.training.plan import Cost, count_parameters, estimate_cost
 
@@ -39,7 +39,9 @@ class Candidate(NamedTuple):
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--model", metavar="KIND", help="msa, bert or aft (default: the preset's, else msa)")
+    parser.add_argument(
+        "--model", metavar="KIND", help="msa, bert, aft or pairformer (default: the preset's, else msa)"
+    )
     parser.add_argument("--spec", type=Path, metavar="FILE", help="a script that registers a model of your own")
     parser.add_argument("--gpus", type=int, default=8, metavar="N", help="in all (default: 8)")
     parser.add_argument("--gpus-per-node", type=int, default=8, metavar="N", help="default: 8")
@@ -53,6 +55,7 @@ def run(args: Namespace) -> None:
         raise UserError("--gpus, --gpus-per-node and --top must be at least 1.")
     spec = _choose_spec(args)
     settings = _read_settings(spec, args)
+    spec = find_spec(settings.model_type) or spec  # a flag may choose another model of the script
     shape = " x ".join(map(str, spec.costs(settings).largest_shape()))
     parameters = count(count_parameters(spec, settings), "parameter")
     print(f"{spec.kind}: {parameters}; global batch {settings.length.global_batch_size} of {shape} tokens")
@@ -72,13 +75,14 @@ def _choose_spec(args: Namespace) -> ModelSpec:
     kind = args.model
     if args.spec:
         read_bytes(args.spec)
+        known = len(all_specs())
         runpy.run_path(str(args.spec))
-        if all_specs() == built_in_specs():
+        if len(all_specs()) == known:
             raise UserError(f"--spec {args.spec} registers no model. Call megalite.register_model at its top level.")
         kind = kind or all_specs()[-1].kind
     if kind is None:
-        preset = parse_command_line(args.rest, world_size=0).preset
-        kind = presets_of(built_in_specs())[preset].get("model_type", built_in_specs()[0].kind)
+        settings = parse_command_line(args.rest, world_size=0)
+        kind = settings.model_type or choose_kind(settings.flatten() | {"model_type": all_specs()[0].kind})
     spec = find_spec(kind)
     if spec is None:
         raise UserError(f"--model {kind} is none of {', '.join(str(one.kind) for one in all_specs())}. Correct it.")
@@ -86,7 +90,7 @@ def _choose_spec(args: Namespace) -> ModelSpec:
 
 
 def _read_settings(spec: ModelSpec, args: Namespace) -> Settings:
-    settings = parse_command_line(args.rest, None, {"model_type": spec.kind}, world_size=0)
+    settings = parse_command_line(args.rest, None, spec.choice, world_size=0)
     if "global_batch_size" not in settings.given:
         settings = settings.replace(global_batch_size=settings.length.micro_batch_size * args.gpus)
     if issubclass(spec.stage, TokenStage) and not spec.tokenizer_type:

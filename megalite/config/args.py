@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import Field
 from typing import TYPE_CHECKING, Any
 
-from megalite.config.flags import fields_of
+from megalite.config.flags import SCRIPT_S, fields_of
 from megalite.config.settings import UNGROUPED, Settings, all_groups, default_values, resolve
 from megalite.messages import UserError
 
@@ -12,8 +12,9 @@ from megalite.messages import UserError
 class Config:
     """Each setting as an attribute, as Megatron's `args` has them. `Config(num_layers=2)` needs no command line."""
 
-    __slots__ = ("__dict__", "_derived", "_on_change")
+    __slots__ = ("__dict__", "_derived", "_hidden", "_on_change")
     _derived: frozenset[str]
+    _hidden: dict[str, Any]  # megalite's settings whose names the script has taken for its own
     _on_change: Callable[[], None] | None
 
     def __init__(self, *, iteration: int = 0, **values: Any) -> None:
@@ -31,11 +32,14 @@ class Config:
         return config
 
     def take(self, settings: Settings) -> None:
-        vars(self).update(settings.flatten())
+        values = settings.flatten()
+        own = {name.removeprefix(SCRIPT_S): value for name, value in values.items() if name.startswith(SCRIPT_S)}
+        vars(self).update(values | own)
+        self._hidden = {name: values[name] for name in own.keys() & default_values().keys()}
         self._derived = settings.derived
 
     def freeze(self) -> Settings:
-        return Settings.of(default_values() | vars(self), self._derived)
+        return Settings.of(default_values() | vars(self) | self._hidden, self._derived)
 
     def follow(self, on_change: Callable[[], None] | None) -> None:
         """Have a function called whenever a script assigns to a setting."""

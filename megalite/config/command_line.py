@@ -15,7 +15,7 @@ from megalite.config.mappings import convert_entries, entries_of, read_entries
 from megalite.config.settings import Settings, default_values, resolve
 from megalite.config.writing import config_text
 from megalite.messages import UserError, notice, print_rank_0
-from megalite.specs import ModelSpec, Values, built_in_specs, find_spec
+from megalite.specs import ModelSpec, Values, all_specs, choose_kind, find_spec, list_siblings
 
 AddFlags = Callable[[ArgumentParser], object]
 
@@ -32,7 +32,7 @@ _ALTERNATIVES = (
 
 def presets_of(specs: Sequence[ModelSpec]) -> dict[str, Values]:
     """A preset also says which model it is for. `tiny` is the script's own defaults."""
-    named = {name: {"model_type": spec.kind, **values} for spec in specs for name, values in spec.presets.items()}
+    named = {name: {**spec.choice, **values} for spec in specs for name, values in spec.presets.items()}
     return {"tiny": {}, **named}
 
 
@@ -49,11 +49,12 @@ def parse_command_line(
     """
     defaults = dict(script_defaults or {})
     spec = find_spec(defaults.get("model_type"))
-    presets = presets_of([spec] if spec else built_in_specs())
+    spec = spec and list_siblings(spec)[0]  # the flags are the script's
+    presets = presets_of(list_siblings(spec) if spec else all_specs())
     defaults = {**presets.get(defaults.get("preset", "tiny"), {}), **defaults}
     parser = _make_parser(spec, defaults, list(presets))
     if add_own_flags:
-        add_own_flags(parser)
+        parser.add_script_s_flags(add_own_flags)
     known = default_values()
     own_defaults = {name: value for name, value in defaults.items() if name not in known}
     words = sys.argv[1:] if argv is None else argv
@@ -88,7 +89,7 @@ def _read_choices(parser: Parser, words: Sequence[str], keywords: Values) -> tup
     from_python = convert_entries(entries_of(keywords, "megalite.train"), parser)
     finder = Parser(add_help=False, prog=parser.prog)
     finder.add_argument("--config", default=from_python.pop("config", None))
-    path = finder.parse_known_args(words)[0].config
+    path = finder.parse_known_args(words if "config" in parser.destinations else [])[0].config
     from_file = convert_entries(read_entries(Path(path)), parser) if path else {}
     if from_file.keys() & {"config", "print_config"}:
         raise UserError(f"{path}: config and print-config are for the command line. Remove them from the file.")
@@ -116,7 +117,7 @@ def _stack(*sources: Values) -> dict[str, Any]:
 
 
 def _choose_modern(values: Values) -> Values:
-    spec = find_spec(values["model_type"])
+    spec = find_spec(choose_kind(values))
     if spec is None or spec.modern is None:
         raise UserError("--modern has no set for this script's model. Give the blocks and the optimizer as flags.")
     return spec.modern(values)
@@ -146,7 +147,9 @@ def _make_parser(spec: ModelSpec | None, defaults: Values, presets: list[str]) -
     parser.add_argument("--print-config", action="store_true", default=SUPPRESS, help=text)
 
     shown = {**defaults, "train_iters": None} if "epochs" in defaults else defaults
-    model_groups = dict.fromkeys(group for one in ([spec] if spec else built_in_specs()) for group in one.settings)
+    model_groups = dict.fromkeys(
+        group for one in (list_siblings(spec) if spec else all_specs()) for group in one.settings
+    )
     data, *other_groups = SHARED_GROUPS.values()
     for group in (data, *model_groups, *other_groups):
         parser.add_group(group, shown, spec.without if spec else (), spec.hidden if spec else ())

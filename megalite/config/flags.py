@@ -4,15 +4,17 @@ import argparse
 import dataclasses
 import difflib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, NoReturn, TypeVar, get_args, get_origin, get_type_hints
 
 from megalite.config.megatron import translate
-from megalite.messages import UserError
+from megalite.messages import UserError, notice
 
 Group = TypeVar("Group")
+
+SCRIPT_S = "script:"  # before the name of a script's own setting, where megalite has one of that name
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,19 @@ class Parser(argparse.ArgumentParser):
         action = self._option_string_actions.get(flag_name(key)) or self._option_string_actions.get(f"--{key}")
         action = action or next((one for one in self._actions if one.dest == key.replace("-", "_")), None)
         return None if action is None or action.dest == "help" else action
+
+    def add_script_s_flags(self, add: Callable[[argparse.ArgumentParser], object]) -> None:
+        """One that has the name of ours replaces it, so that a new flag of megalite's breaks no script."""
+        ours = dict(self._option_string_actions)
+        self.conflict_handler = "resolve"
+        add(self)
+        for name, action in ours.items():
+            theirs = self._option_string_actions[name]
+            if theirs is not action:
+                notice(f"the script has a flag {name} of its own, so megalite's flag of that name is off.")
+                if theirs.dest == action.dest:
+                    theirs.metavar = theirs.metavar or theirs.dest.upper()
+                    theirs.dest = SCRIPT_S + theirs.dest
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")

@@ -10,7 +10,7 @@ from megalite.config import groups
 from megalite.config.batch_sizes import BatchSizes
 from megalite.config.flags import Group, check_bounds, fields_of, flag_name, flags_of, pick
 from megalite.messages import UserError, notice
-from megalite.specs import Values, all_specs
+from megalite.specs import Values, all_specs, choose_kind
 
 if TYPE_CHECKING:
     from megalite.tokenizer import Description, Tokenizer
@@ -137,6 +137,7 @@ def default_values() -> dict[str, Any]:
 def resolve(chosen: Values) -> Settings:
     """Complete the chosen values with the defaults and with what follows from them, check them, and freeze them."""
     values = default_values() | dict(chosen)
+    values["model_type"] = choose_kind(values)
     if values["train_samples"] and "train_iters" not in chosen:
         values["train_iters"] = None
     unresolved = Settings.of(values)

@@ -18,7 +18,7 @@ import numpy as np
 from megalite.files import atomic_file, write_behind, writing
 from megalite.messages import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, Megatron's version, type code, items, document bounds
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -30,6 +30,7 @@ _REBUILD = "Copy the dataset's files again, all together, or preprocess again."
 class Document(NamedTuple):
     name: str
     items: Sequence[np.ndarray]
+    chain_lengths: Sequence[int] = ()  # of a complex
 
 
 @dataclass(eq=False)
@@ -81,7 +82,14 @@ class Corpus:
         return f"{self.fingerprint}[{documents.start}:{documents.stop}]"
 
     def name(self, document: int) -> str:
-        return json.loads(self._names[document]) if document < len(self._names) else f"item_{document}"
+        return self._read_line(document)[0]
+
+    def chain_lengths(self, document: int) -> Sequence[int]:
+        return self._read_line(document)[1:]
+
+    def _read_line(self, document: int) -> list[Any]:
+        line = json.loads(self._names[document]) if document < len(self._names) else f"item_{document}"
+        return line if isinstance(line, list) else [line]
 
     @cached_property
     def _names(self) -> list[bytes]:
@@ -152,7 +160,8 @@ def write_corpus(prefix: str, documents: Iterable[Document], vocab_size: int, de
                 write(np.ascontiguousarray(item, dtype).data)
                 lengths.append(len(item))
             bounds.append(len(lengths))
-            names.write(json.dumps(document.name).encode() + b"\n")
+            line = [document.name, *document.chain_lengths] if document.chain_lengths else document.name
+            names.write(json.dumps(line).encode() + b"\n")
         sizes = np.array(lengths, "<i4")
         index.write(_HEADER.pack(_MAGIC, 1, code, len(sizes), len(bounds)))
         for part in (sizes, (np.cumsum(sizes, dtype="<i8") - sizes) * dtype.itemsize, np.array(bounds, "<i8")):

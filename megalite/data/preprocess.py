@@ -130,7 +130,8 @@ def _convert_all(
 def _convert_alignments(source: Input, settings: InputSettings) -> Outcomes:
     def convert(alignment: Alignment) -> Outcome:
         rows = thin(alignment.rows, settings)
-        return Outcome(Document(alignment.name, [to_item(rows)]), {"rows thinned out": len(alignment.rows) - len(rows)})
+        document = Document(alignment.name, [to_item(rows)], alignment.chain_lengths)
+        return Outcome(document, {"rows thinned out": len(alignment.rows) - len(rows)})
 
     def convert_file() -> Iterator[Outcome | UserError]:
         try:

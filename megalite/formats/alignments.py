@@ -55,6 +55,11 @@ _GENERIC_NAME = re.compile(
 _BASES = bytes(map(TOKENS.index, "ACGTUN"))
 
 
+def number_chains(lengths: Sequence[int], columns: int) -> np.ndarray:
+    """Each column's chain. With no lengths there is one."""
+    return np.arange(len(lengths)).repeat(lengths) if lengths else np.zeros(columns, np.int64)
+
+
 class _NamedRows(NamedTuple):
     name: str
     rows: np.ndarray  # uint8 `[rows, columns]`, with the query first
@@ -79,8 +84,7 @@ class Alignment(_NamedRows):
     @property
     def chains(self) -> np.ndarray:
         """The number of each column's chain."""
-        lengths = self.chain_lengths or (self.rows.shape[1],)
-        return np.arange(len(lengths)).repeat(lengths)
+        return number_chains(self.chain_lengths, self.rows.shape[1])
 
     def renamed(self, name: str) -> "Alignment":
         copy = Alignment(name, self.rows)

@@ -33,6 +33,7 @@ class Example:
     split: str | None = None  # train, valid or test, where its file says
     mask: str | None = None  # for a label on each residue: 1 where that counts, and else 0
     alignment: np.ndarray | None = None  # its rows, of which its own sequence replaces the first
+    chain_lengths: Sequence[int] = ()  # if that is of a complex
 
     @property
     def label(self) -> str:

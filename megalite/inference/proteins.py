@@ -63,8 +63,9 @@ class ReadsProteins(ABC):
     def _predict_masked(self, piece: Piece, groups: Sequence[Sequence[int]]) -> Tensor:
         """Each group of the window's places is masked together. The log-probabilities, `[all places, TOKENS]`."""
 
-    def _to_probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
+    def _score_pairs(self, pieces: Sequence[Piece], regression: Regression) -> Tensor:
+        weights = torch.tensor(regression.weights, device=self.device)
+        return (self._find_features(pieces) @ weights + regression.bias).sigmoid()
 
     def cut(self, alignment: Alignment, **limits: Any) -> Cut:
         if not self.reads_rows:
@@ -94,13 +95,13 @@ class ReadsProteins(ABC):
         alignment = _as_alignment(alignment)
         regression = Regression.of(self.checkpoint)
         if regression.fitted_on is None:
-            notice("no regression is fitted, so the features' mean is used, which is no probability. See fit-contacts.")
-        weights = torch.tensor(regression.weights, device=self.device)
+            notice("no regression is fitted, so the heads' mean is used, which is no probability. See fit-contacts.")
         length = alignment.rows.shape[1]
         total = torch.zeros(length, length)
         times = torch.zeros(length, length, dtype=torch.uint8)
-        for window, features in self.contact_features(alignment, **limits):
-            total[window, window] += self._to_probabilities(features @ weights + regression.bias).cpu()
+        cut = self.cut(alignment, **limits)
+        for window in cut.windows:
+            total[window, window] += self._score_pairs(self._list_pieces(alignment, cut, window), regression).cpu()
             times[window, window] += 1
         return total.div_(times).numpy()
 

@@ -57,7 +57,7 @@ def call_compiled(
 ) -> Result:
     """Call `function`, compiled if that is turned on.
 
-    The first dimension of each tensor among the arguments, or in a dataclass among them, may change from call to call.
+    The first dimension of each tensor among the arguments, or in a tuple or a dataclass there, may vary.
     """
     return compiled_for(function, *arguments)(*arguments, **options)
 
@@ -85,6 +85,8 @@ def _tensors_in(values: tuple[object, ...]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
+        elif isinstance(value, tuple):
+            yield from _tensors_in(value)
         elif dataclasses.is_dataclass(value):
             yield from _tensors_in(tuple(vars(value).values()))
 

@@ -69,10 +69,11 @@ def measure_matmul_flops(device: torch.device, dtype: torch.dtype, seconds: floa
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     durations: list[float] = []
+    clock = time.thread_time if device.type == "cpu" else lambda: read_clock(device)
     while len(durations) < 3 or sum(durations) < seconds:
-        started = read_clock(device)
+        started = clock()
         torch.mm(x, x)
-        durations.append(read_clock(device) - started)
+        durations.append(clock() - started)
     torch.set_num_threads(before)
     return threads * 2 * size**3 / min(durations)
 

@@ -22,6 +22,7 @@ from megalite.model.msa.network import (
     MSAModelLastStage,
     MSAStage,
 )
+from megalite.model.pairformer.network import PairformerClassifierStage, PairformerStage
 from megalite.nn.blocks import Dropout
 from megalite.nn.context import Context
 from megalite.nn.costs import Costs
@@ -48,5 +49,7 @@ __all__ = [
     "MSAModelIntermediateStage",
     "MSAModelLastStage",
     "MSAStage",
+    "PairformerClassifierStage",
+    "PairformerStage",
     "Stage",
 ]

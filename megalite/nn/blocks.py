@@ -62,7 +62,7 @@ class Attention(nn.Module):
 
     def __init__(self, network: NetworkSettings) -> None:
         super().__init__()
-        self.heads = _count_local_heads(network)
+        self.heads = count_local_heads(network)
         self.head_size = network.head_size
         self.p = network.attention_dropout
         self.qkv = InputProjection(network, 3 * network.hidden_size)
@@ -106,12 +106,12 @@ def rotary_frequencies(network: NetworkSettings) -> list[float] | None:
     return [1e4 ** (-channel / size) for channel in range(0, size, 2)]
 
 
-def _count_local_heads(network: NetworkSettings) -> int:
+def count_local_heads(network: NetworkSettings, width_flag: str = "--hidden-size") -> int:
     heads = network.num_attention_heads
     ranks = get_grid().tensor.size
     if network.hidden_size % heads:
         raise UserError(
-            f"--hidden-size {network.hidden_size} is not divisible by --num-attention-heads {heads}. Change either."
+            f"{width_flag} {network.hidden_size} is not divisible by --num-attention-heads {heads}. Change either."
         )
     if heads % ranks:
         sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)

@@ -1,8 +1,13 @@
 """What a model's work costs. MFU and the planner both read this."""
 
 import math
+from typing import TYPE_CHECKING
 
 from megalite.config import Settings
+from megalite.nn.footprint import Footprint
+
+if TYPE_CHECKING:
+    from megalite.nn.stage import Stage
 
 Shape = tuple[int, ...]
 
@@ -81,7 +86,5 @@ class Costs:
         """What the first context rank sends for one sample in one layer, forward and backward."""
         return 0, 0
 
-
-def ring_bytes(size: int, ranks: int) -> int:
-    """What a rank sends in an all-gather or a reduce-scatter of `size` bytes. An all-reduce is one of each."""
-    return size * (ranks - 1) // ranks
+    def footprint(self, chunk: "Stage", samples: int) -> Footprint:
+        return Footprint(self, chunk, samples)

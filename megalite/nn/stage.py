@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from megalite.checkpoint.state import SavedModel
 
 Module = TypeVar("Module", bound=nn.Module)
+Hidden = TypeVar("Hidden", bound=Tensor | tuple[Tensor, ...])  # what goes from layer to layer
 
 
 class Stage(nn.Module):
@@ -36,6 +37,7 @@ class Stage(nn.Module):
     shape_flags: ClassVar[tuple[str, ...]] = ()  # the settings that a checkpoint must agree with
     task_flags: ClassVar[tuple[str, ...]] = ()  # those that it records too, but that fine-tuning may change
     head_flags: ClassVar[tuple[str, ...]] = ()  # those of the latter that a resumed run may not change
+    lasting_flags: ClassVar[tuple[str, ...]] = ()  # those of them that fine-tuning keeps, unless a flag is given
     optional_parts: ClassVar[tuple[str, ...]] = ()  # the heads, which a pretrained model may lack
     compiles_layers: ClassVar[bool] = False  # each layer can be one compiled call: see `Context`
     ends: tuple[bool, bool] | None = None  # (first, last), for a class or a model that is one kind of stage
@@ -91,7 +93,7 @@ class Stage(nn.Module):
             return None
         return token_keys(self.settings.length.seed, [math.prod(shape) for shape in shapes], device)
 
-    def run_layers(self, x: Tensor, context: Context, keep: Tensor | None = None) -> Tensor:
+    def run_layers(self, x: Hidden, context: Context, keep: Tensor | None = None) -> Hidden:
         """This stage's layers. Given `keep`, the last is called as `layer(x, context, keep)` and gives those tokens."""
         *layers, last_layer = self.layers.values()
         run = self._prepare_call(x, context)
@@ -99,7 +101,16 @@ class Stage(nn.Module):
             x = run(layer, x, context, None)
         return self._prepare_call(x, context, keep)(last_layer, x, context, keep)
 
-    def _prepare_call(self, *inputs: object) -> Callable[..., Tensor]:
+    @functools.cached_property
+    def passes(self) -> list[int]:
+        """Of each layer's work in a step. Backward has one for the inputs, and one for weights that train."""
+        passes = []
+        for layer in self.layers.values():
+            trains = [parameter.requires_grad for parameter in layer.parameters()]
+            passes.append(3 if all(trains) else 2 if any(trains) else 1)
+        return passes
+
+    def _prepare_call(self, *inputs: object) -> Callable[..., Any]:
         call = compiled_for(_call_layer, *inputs) if self.compiles_layers else _call_layer
         if self.settings.speed.recompute_activations and torch.is_grad_enabled():
             return functools.partial(checkpoint, call, use_reentrant=False)
@@ -119,5 +130,5 @@ class Stage(nn.Module):
         return ()
 
 
-def _call_layer(layer: nn.Module, x: Tensor, context: Context, keep: Tensor | None) -> Tensor:
+def _call_layer(layer: nn.Module, x: Hidden, context: Context, keep: Tensor | None) -> Hidden:
     return layer(x, context) if keep is None else layer(x, context, keep)

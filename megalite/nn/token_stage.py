@@ -1,7 +1,6 @@
 """What our models share: a token table at one end, the head at the other, and the way between."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -127,22 +126,13 @@ class TokenStage(Stage):
         share = F.linear(x, self.output_table.weight, self.head.bias)
         return mpu.gather_from_tensor_model_parallel_region(share, self.vocab_size) if gather else share
 
-    @functools.cached_property
-    def _passes(self) -> list[int]:
-        """Of each layer's work in a step. Backward has one for the inputs, and one for weights that train."""
-        passes = []
-        for layer in self.layers.values():
-            trains = [parameter.requires_grad for parameter in layer.parameters()]
-            passes.append(3 if all(trains) else 2 if any(trains) else 1)
-        return passes
-
     def _count_layer_flops(self, batch: Packed, kept: int) -> None:
         costs = self.costs
-        products = sum(self._passes) * sum(costs.layer_products(shape) for shape in batch.shapes)
+        products = sum(self.passes) * sum(costs.layer_products(shape) for shape in batch.shapes)
         if self.settings.layout.context_parallel_size == 1 and not self.scatters_tokens:
             # The last layer's output projection and MLP ran on the kept tokens alone.
             each = costs.hidden**2 + costs.mlp_products
-            products -= self._passes[-1] * (batch.num_tokens - kept) * each
+            products -= self.passes[-1] * (batch.num_tokens - kept) * each
         self.flops += 2.0 * products
 
     def set_input_tensor(self, input_tensor: Tensor | None) -> None:

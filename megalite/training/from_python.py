@@ -27,7 +27,7 @@ def train(model: str, *, callbacks: Sequence[Callback] = (), **settings: Any) ->
     try:
         result = run_script(
             Script.of(module),
-            lambda: parse_command_line([], None, module.DEFAULTS, keywords=settings),
+            lambda: parse_command_line([], None, module.DEFAULTS | specs[model].choice, keywords=settings),
             [*module.make_callbacks(), *callbacks],
         )
     except (RuntimeError, MemoryError) as error:

@@ -10,14 +10,12 @@ import torch
 from megalite.config import Settings
 from megalite.mpu.grid import Axis, Grid, alone, in_chunk
 from megalite.mpu.shards import Member, mark_tied, model_shards
-from megalite.nn.costs import ring_bytes
+from megalite.nn.footprint import FP32_BYTES, Footprint, ring_bytes
 from megalite.nn.stage import Stage
 from megalite.optim.buckets import group_members, lay_out
 from megalite.optim.optimizer import choose_rule
 from megalite.pipeline.schedules import one_forward_one_backward
 from megalite.specs import ModelSpec
-
-_FP32 = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -73,8 +71,6 @@ class _Rank:
         self.depth = layout.pipeline_model_parallel_size
         self.copies = layout.data_parallel_size * self.context
         self.owners = self.copies if layout.use_distributed_optimizer else 1
-        self.recomputes = settings.speed.recompute_activations
-        self.forwards = 2 if self.recomputes else 1
 
         self.chunks, members = _build_chunks(spec, settings, stage)
         if self.depth > 1 and stage in (0, self.depth - 1):
@@ -91,12 +87,7 @@ class _Rank:
         self.layers = sum(len(chunk.layers) for chunk in self.chunks)
 
         self.costs = spec.costs(self.chunks[0].settings)
-        self.item_size = _FP32 if settings.speed.fp32 else 2
-        self.token_bytes = self.costs.hidden * self.item_size
-        shape = self.costs.largest_shape()
-        self.all_tokens = math.prod(shape)  # of a sample, as are the next two
-        self.own_tokens = math.ceil(shape[0] / self.context) * math.prod(shape[1:])
-        self.scored = self.costs.count_scored()
+        self.item_size = FP32_BYTES if settings.speed.fp32 else 2
 
         samples = settings.length.global_batch_size // layout.data_parallel_size
         size = settings.length.micro_batch_size
@@ -107,19 +98,22 @@ class _Rank:
         sent = dict.fromkeys(("tensor", "context", "pipeline", "data"), 0)
         for shard, segment in self.buckets:
             whole = segment * self.owners
-            way_back = self.item_size if self.owners > 1 else _FP32  # the new weights, or the summed gradients
-            sent["data"] += ring_bytes(_FP32 * whole, self.copies) + ring_bytes(way_back * whole, self.copies)
+            way_back = self.item_size if self.owners > 1 else FP32_BYTES  # the new weights, or the summed gradients
+            sent["data"] += ring_bytes(FP32_BYTES * whole, self.copies) + ring_bytes(way_back * whole, self.copies)
+            size = FP32_BYTES * segment
             if shard.tied:
-                sent["pipeline"] += _FP32 * segment
+                sent["pipeline"] += size
             if self.tensor > 1 and not shard.split:
-                sent["tensor"] += self._all_reduce(_FP32 * segment) if shard.partial else _FP32 * segment
+                sent["tensor"] += 2 * ring_bytes(size, self.tensor) if shard.partial else size
         sent["data"] += self._sent_for_whole_matrices()
-        for samples in self.micro_batches:
-            for chunk in self.chunks:
-                sent["tensor"] += self._sent_over_tensor(chunk, samples)
-                sent["context"] += self._sent_over_context(chunk, samples)
-                sent["pipeline"] += _count_neighbours(chunk) * samples * self.all_tokens * self.token_bytes
+        for footprint in self._list_footprints():
+            sent["tensor"] += footprint.sent_over_tensor()
+            sent["context"] += footprint.sent_over_context() if self.context > 1 else 0
+            sent["pipeline"] += footprint.sent_over_pipeline()
         return sent
+
+    def _list_footprints(self) -> list[Footprint]:
+        return [self.costs.footprint(chunk, samples) for samples in self.micro_batches for chunk in self.chunks]
 
     def _sent_for_whole_matrices(self) -> int:
         """On average: a piece goes to its owner unless that has a copy, and comes back to each other holder."""
@@ -129,82 +123,24 @@ class _Rank:
         back = ranks / pieces - 1 / pieces
         return int(self.item_size * self.whole_matrices * (there + back))
 
-    def _all_reduce(self, size: int) -> int:
-        return 2 * ring_bytes(size, self.tensor)
-
-    def _sent_over_tensor(self, chunk: Stage, samples: int) -> int:
-        tokens = samples * self.own_tokens
-        scored = samples * self.scored
-        blocks = len(chunk.layers) * self.costs.blocks
-        for_all = self._all_reduce(tokens * self.token_bytes)
-        for_scored = self._all_reduce(scored * self.token_bytes)
-
-        ends = for_all if chunk.first else 0
-        if chunk.last:  # the head's input, and the loss's maximum and three sums
-            ends += for_scored + self._all_reduce(_FP32 * scored) + self._all_reduce(3 * _FP32 * scored)
-        if self.settings.layout.scatters_tokens:
-            padded = tokens + -tokens % self.tensor
-            return ends + ring_bytes(padded * self.token_bytes, self.tensor) * (2 + 2 * blocks * (self.forwards + 1))
-        for_kept = for_scored if chunk.last and self.context == 1 else for_all  # the last layer's last two blocks
-        forward = (blocks - 2) * for_all + 2 * for_kept
-        backward = (blocks - 1) * for_all + for_kept
-        return ends + self.forwards * forward + backward
-
-    def _sent_over_context(self, chunk: Stage, samples: int) -> int:
-        if self.context == 1:
-            return 0
-        forward, backward = self.costs.context_bytes(self.item_size)
-        result = samples * (self.scored if chunk.last else self.all_tokens) * self.token_bytes
-        return samples * len(chunk.layers) * (self.forwards * forward + backward) + 4 * ring_bytes(result, self.context)
-
     def peak_memory(self) -> int:
         state = self.item_size * (self.whole_matrices + self.frozen)
         for shard, segment in self.buckets:
-            own_copies = len(self.name_state(shard)) + (1 if self.item_size < _FP32 else 0)  # and the masters
-            state += segment * (self.owners * (self.item_size + _FP32) + own_copies * _FP32)
+            own_copies = len(self.name_state(shard)) + (1 if self.item_size < FP32_BYTES else 0)  # and the masters
+            state += segment * (self.owners * (self.item_size + FP32_BYTES) + own_copies * FP32_BYTES)
         return int(state + self.item_size * self._peak_elements())
 
     def _peak_elements(self) -> float:
         """Of activations, as the schedule's passes make and free them."""
-        samples = self.micro_batches[0]
-        hidden = self.costs.hidden
-        tokens = samples * self.own_tokens
-        scored = samples * self.scored
-        scatters = self.settings.layout.scatters_tokens
-        shares = self.tensor if scatters else 1
-        mlp = self.costs.mlp_activations / self.tensor
-        mask = 0.0
-        if self.settings.network.hidden_dropout:
-            mask = 1 / self.item_size if self.settings.speed.compile else 1
-
-        # Each block keeps its norm's input and output, and a dropout mask.
-        layer = tokens * (self.costs.blocks * hidden * ((self.costs.norm_activations + mask) / shares + 1) + mlp)
-        layer += samples * self.costs.mixing_activations(self.own_tokens) / self.tensor
-        stored = tokens * hidden / shares if self.recomputes else layer
-        head = scored * (self.costs.vocab_size / self.tensor * _FP32 / self.item_size + 4 * hidden)
-        drops_tokens_early = not (scatters or self.context > 1 or self.recomputes)
-        spared = (tokens - scored) * (mlp + (3 + 2 * mask) * hidden) if drops_tokens_early else 0
-
+        footprints = [self.costs.footprint(chunk, self.micro_batches[0]) for chunk in self.chunks]
+        sizes = [footprint.kept() for footprint in footprints]
         peak = live = 0.0
         for one in one_forward_one_backward(len(self.micro_batches), self.stage, self.depth, len(self.chunks)):
-            chunk = self.chunks[one.chunk]
-            size = len(chunk.layers) * stored + _count_neighbours(chunk) * samples * self.all_tokens * hidden
-            size += 2 * tokens * hidden if chunk.first else 0
-            size += head - spared if chunk.last else 0
-            live += size if one.forward else -size
+            live += sizes[one.chunk] if one.forward else -sizes[one.chunk]
             peak = max(peak, live)
-        in_a_layer = tokens * (mlp / 2 + 2 * hidden) + (layer if self.recomputes else 0)
-        passing = max(in_a_layer, head if self.chunks[-1].last else 0)
+        passing = max(footprint.passing() for footprint in footprints)
         largest_bucket = max((segment for _, segment in self.buckets), default=0) * self.owners
         return passing + max(peak, peak / 2 + largest_bucket)  # whose gradients wait to be summed
 
     def flops(self) -> float:
-        passes = self.layers * (self.forwards + 2)
-        products = passes * self.costs.layer_products(self.costs.largest_shape()) / self.context
-        if self.chunks[-1].last:
-            products += 3 * self.scored * self.costs.vocab_size * self.costs.hidden
-        return 2 * products * sum(self.micro_batches) / self.tensor
-
-
-def _count_neighbours(chunk: Stage) -> int:
-    return [chunk.first, chunk.last].count(False)
+        return 2 * sum(footprint.products() for footprint in self._list_footprints())

@@ -19,6 +19,7 @@ from torch import nn
 from megalite.checkpoint.lock import FolderLock
 from megalite.config.args import Config, set_args
 from megalite.config.command_line import AddFlags, parse_command_line
+from megalite.config.flags import fields_of, flag_name
 from megalite.config.groups import LengthSettings
 from megalite.config.settings import Settings
 from megalite.data.loader import count_items, seed_generators
@@ -30,7 +31,7 @@ from megalite.metrics import Line, metrics_in, read_history
 from megalite.mpu.grid import get_grid
 from megalite.nn.stage import Stage
 from megalite.nn.token_stage import TokenStage
-from megalite.specs import Values, all_specs, find_spec
+from megalite.specs import ModelSpec, Values, all_specs, find_spec, list_siblings
 from megalite.training.callbacks import Callback, Run
 from megalite.training.checkpointing import Checkpointer
 from megalite.training.conventions import adapt_forward_step, adapt_model_provider
@@ -203,13 +204,23 @@ def _note_limits(settings: Settings, stage: Stage | None) -> None:
     if settings.speed.compile and "compile" in settings.given and not (stage and stage.compiles_layers):
         notice("--compile has no effect: this model's layers do not say that they can be compiled.")
     if layout.sequence_parallel and not (isinstance(stage, TokenStage) and stage.scatters_tokens):
-        notice("--sequence-parallel has no effect: it needs one of our models, and two tensor ranks or more.")
+        notice("--sequence-parallel has no effect: it needs one of our Transformers, and two tensor ranks or more.")
     spec = find_spec(stage.kind if stage else None)
+    for name in _list_flags_of_other_models(spec, settings) if spec else ():
+        notice(f"{flag_name(name)} has no effect on a model of the kind {stage and stage.kind}.")
     if layout.context_parallel_size > 1 and not (spec and spec.costs.splits_samples):
         notice("--context-parallel-size does not split this model's samples: its ranks repeat each other's work.")
     reason = spec.converter.explain_no_export(stage.describe()) if stage and spec and spec.converter else None
     if reason:
         notice(f"this model cannot be exported: {reason}.")
+
+
+def _list_flags_of_other_models(spec: ModelSpec, settings: Settings) -> list[str]:
+    """Those that the user has changed, and that only another model of this script reads."""
+    groups = {group for other in list_siblings(spec) for group in other.settings} - set(spec.settings)
+    values = settings.flatten()
+    changed = (one.name for group in groups for one in fields_of(group) if values[one.name] != one.default)
+    return sorted(settings.given.intersection(changed))
 
 
 def _choose_results_folder(settings: Settings) -> Path | None:

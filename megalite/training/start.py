@@ -26,7 +26,7 @@ from megalite.messages import UserError, notice, print_rank_0
 from megalite.mpu.grid import get_grid
 from megalite.mpu.shards import Held
 from megalite.nn.stage import Stage
-from megalite.specs import Values, find_spec
+from megalite.specs import Values, choose_kind, find_spec, list_siblings
 from megalite.training.state import TrainState
 from megalite.training.trainer import Trainer
 
@@ -65,7 +65,8 @@ def choose_start(settings: Settings, cleanup: ExitStack) -> Start:
         return Start(settings, None)
 
     weights_only |= checkpoint.state["optimizer"] is None  # an imported model has weights alone
-    check_kind(checkpoint, settings.model_type, weights_only)
+    saved = {name: value for name, value in checkpoint.state["model"]["flags"].items() if name not in settings.given}
+    check_kind(checkpoint, choose_kind(settings.flatten() | saved), weights_only)
     _check_flags(checkpoint, settings, weights_only)
     if not weights_only and not output.skip_train:
         _check_optimizer(checkpoint, settings)
@@ -100,9 +101,10 @@ def check_kind(checkpoint: Checkpoint, kind: str | None, weights_only: bool) -> 
     if kind in (None, checkpoint.kind) or (weights_only and spec and checkpoint.kind in spec.fine_tunes):
         return
     mend = "Use the script that saved it, or another folder"
-    for flag, variant in spec.variants.items() if spec else ():
-        if checkpoint.kind in (variant.kind, *variant.fine_tunes):
-            mend = f"Add {flag}"
+    for other in list_siblings(spec) if spec else ():
+        lacking = other.chosen_by.keys() - (spec.chosen_by if spec else ()) - checkpoint.state["model"]["flags"].keys()
+        if checkpoint.kind in (other.kind, *other.fine_tunes) and lacking:
+            mend = f"Add {' and '.join(map(flag_name, sorted(lacking)))}"
     theirs = checkpoint.kind or "custom"
     raise UserError(f"{checkpoint.path} holds a model of the kind {theirs}, and this script's is {kind}. {mend}.")
 
@@ -168,6 +170,8 @@ def _recipe_for_resuming(checkpoint: Checkpoint, settings: Settings) -> Values:
 def _recipe_for_fine_tuning(checkpoint: Checkpoint, settings: Settings) -> Values:
     state = checkpoint.state
     recipe = {"hidden_dropout": state["recipe"]["hidden_dropout"]}
+    if checkpoint.spec:
+        recipe |= {name: state["model"]["task"][name] for name in checkpoint.spec.stage.lasting_flags}
     if state["optimizer"] is None and checkpoint.kind == settings.model_type:
         # More pretraining of a published model: the script's own defaults are those of a tiny one.
         recipe |= {name: value for name, value in state["model"]["task"].items() if type(value) is int}

@@ -28,7 +28,6 @@ from megalite.mpu.grid import get_grid, in_chunk, stage_place
 from megalite.mpu.random import running
 from megalite.nn.blocks import Norm
 from megalite.nn.stage import Stage
-from megalite.nn.token_stage import TokenStage
 from megalite.optim.optimizer import Optimizer, Update
 from megalite.pipeline.link import Activations, Link
 from megalite.pipeline.runner import run_schedule
@@ -179,21 +178,18 @@ class Trainer:
         return Evaluation(split, dataset, metrics, outputs, loss, criterion=loss)
 
     @torch.no_grad()
-    def encode(self, batch: Packed) -> Tensor | None:
-        """One micro-batch through one of our own models, outside the run: its final states, on the last stage."""
+    def encode(self, batch: Packed) -> None:
+        """Take one micro-batch through one of our own models, outside the run, for what its layers record."""
         self.note_progress()
         self.chunks.eval()
-        results: list[Tensor] = []
 
         def forward(one: Pass, inputs: Activations) -> Activations:
-            stage = self.stages[one.chunk]
-            assert isinstance(stage, TokenStage)
-            results.append(stage.encode(batch, inputs[0] if inputs else None))
-            return (results[-1],)
+            stage: Any = self.stages[one.chunk]
+            hidden = stage.encode(batch, inputs[0] if len(inputs) == 1 else inputs or None)
+            return hidden if isinstance(hidden, tuple) else (hidden,)
 
         link = self.link
         run_schedule(make_schedule(1, link.stage, link.stages, link.chunks, train=False), link, forward)
-        return results[-1] if self.stages[-1].last else None
 
     def _run(self, dataset: Dataset, batch: Batch, train: bool) -> tuple[dict[str, Value], Scores]:
         """Take this replica's micro-batches through the pipeline. Each figure is reported by one rank of it."""

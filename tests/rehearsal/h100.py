@@ -20,9 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 from megalite.config import Config
 from megalite.kernels import compiler, tied_rows
-from megalite.model import AFTStage, BertStage, MSAStage
+from megalite.model import AFTStage, BertStage, MSAStage, PairformerStage
 from megalite.model.aft import network as aft_network
 from megalite.model.msa.plain import PlainLayer
+from megalite.model.pairformer.context import Tracks
+from megalite.model.pairformer.settings import PRESETS
 from megalite.nn import token_stage
 
 GPU = torch.device("cuda", 0)
@@ -107,7 +109,7 @@ def write_code(call, options):
     def backend(graph, inputs):
         with torch._inductor.config.patch(options), mock.patch.object(GraphLowering, "compile_to_module", read_source):
             compile_fx.compile_fx(graph, inputs, inner_compile=lower)
-        return lambda *_: [None]  # nothing can run
+        return lambda *_: [None] * len(graph.graph.output_node().args[0])  # nothing can run
 
     call(lambda function: torch.compile(function, fullgraph=True, backend=backend))
     torch._dynamo.reset()
@@ -123,8 +125,21 @@ def write_our_layer(stage, shapes, dropout):
     model = stage(config=make_config(dropout)).bfloat16()
     context = model.context(shapes, CPU)
     tokens = sum(map(math.prod, shapes))
-    x = torch.empty(tokens, 768, dtype=torch.bfloat16, requires_grad=True)
+    return write_stage(model, make_states(tokens, 768), context)
 
+
+def write_pairformer_layer():
+    model = PairformerStage(config=Config(**PRESETS["pairformer"] | {"num_layers": 1})).bfloat16()
+    model.layers["0"].final = None  # as in any layer but the last
+    tracks = Tracks(make_states(64 * 250, 464), make_states(250 * 250, 256))
+    return write_stage(model, tracks, model.context([(64, 251)], CPU))
+
+
+def make_states(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+def write_stage(model, x, context):
     def call(compile):
         with mock.patch.multiple(compiler, _compile=compile, _enabled=True):
             model.run_layers(x, context)
@@ -134,7 +149,7 @@ def write_our_layer(stage, shapes, dropout):
 
 def write_plain_layer():
     layer = PlainLayer(make_config(0.0).freeze().network).bfloat16()
-    x = torch.empty(256, 64, 768, dtype=torch.bfloat16, requires_grad=True)
+    x = make_states(256, 64, 768)
     return write_code(lambda compile: compile(layer)(x), {})
 
 
@@ -146,6 +161,7 @@ def write_layers():
         "msa with dropout": write_our_layer(MSAStage, [(64, 250)], 0.1),
         "bert with dropout": write_our_layer(BertStage, [(512,), (300,)] * 16, 0.1),
         "aft with dropout": write_our_layer(AFTStage, [(1024,)] * 16, 0.1),
+        "pairformer": write_pairformer_layer(),
     }
 
 

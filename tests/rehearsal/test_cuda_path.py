@@ -34,6 +34,7 @@ LAUNCHES = {  # forward and backward
     "msa with dropout": [17, 45],
     "bert with dropout": [8, 26],
     "aft with dropout": [18, 40],
+    "pairformer": [100, 200],
 }
 HARMLESS = r"<= 2147483647$|^Eq\(s\d+, s\d+\)$"  # that 32-bit indices are enough, and that two tensors are as long
 
@@ -65,6 +66,7 @@ def count_calls(model, flags):
     return names["CompiledFunction"], names["CompiledFunctionBackward"], len(shapes)
 
 
+PAIRS = "--architecture pairformer"
 SPLIT = "--tensor-model-parallel-size 2 --sequence-parallel"
 
 
@@ -73,12 +75,14 @@ SPLIT = "--tensor-model-parallel-size 2 --sequence-parallel"
     [
         *((model, 1, "--modern --normalization RMSNorm") for model in MODELS),
         ("msa", 4, f"{SPLIT} --context-parallel-size 2"),
+        ("msa", 4, f"{PAIRS} --tensor-model-parallel-size 2 --context-parallel-size 2"),
     ],
 )
 def test_a_layer_is_one_compiled_call_each_way_and_new_shapes_compile_nothing(request, model, ranks, layout):
     flags = f"{request.getfixturevalue(f'small_{model}')} --num-layers {LAYERS} --micro-batch-size 4 {layout}"
+    calls = LAYERS if PAIRS in layout else LAYERS + 1  # a Transformer's embedding has a norm and dropout
     for forward, backward, shapes in Job(ranks, count_calls, model, flags).results():
-        assert forward == backward == LAYERS + 1 and shapes > 4  # the one more is the embedding's norm and dropout
+        assert forward == backward == calls and shapes > 4
 
 
 def step_on_a_device_with_no_values(model, flags):
@@ -100,7 +104,13 @@ def step_on_a_device_with_no_values(model, flags):
 
 @pytest.mark.parametrize(
     ("model", "flags"),
-    [("msa", "--bf16"), ("bert", "--fp16"), ("aft", "--bf16 --optimizer lamb"), ("msa", "--bf16 --modern")],
+    [
+        ("msa", "--bf16"),
+        ("bert", "--fp16"),
+        ("aft", "--bf16 --optimizer lamb"),
+        ("msa", "--bf16 --modern"),
+        ("msa", f"--bf16 {PAIRS}"),
+    ],
 )
 def test_a_step_reads_nothing_from_the_device(request, model, flags):
     flags = f"{request.getfixturevalue(f'small_{model}')} --micro-batch-size 2 {flags}"
@@ -124,14 +134,12 @@ def test_an_h100_s_code_has_no_more_launches_than_the_docs_say_and_no_guard_on_t
     assert [guard for guard in guards if not re.search(HARMLESS, guard)] == []
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_compiled_training_follows_the_eager_run(request, model, device, tmp_path):
-    if device == "cpu" and model != "msa":
+@pytest.mark.parametrize(("model", "choice"), [*((model, "") for model in MODELS), ("msa", PAIRS)])
+def test_compiled_training_follows_the_eager_run(request, model, choice, device, tmp_path):
+    if device == "cpu" and (model != "msa" or choice):
         pytest.skip("on a CPU, one model stands for the others: compiling takes half a minute")
-    flags = (
-        request.getfixturevalue(f"small_{model}")
-        + " --num-layers 2 --hidden-size 64 --micro-batch-size 4 --eval-iters 0"
-    )
+    small = request.getfixturevalue(f"small_{model}")
+    flags = f"{small} {choice} --num-layers 2 --hidden-size 64 --micro-batch-size 4 --eval-iters 0"
     train(f"pretrain_{model}.py", tmp_path / "eager", flags, device=device)
     precision, tolerance = ("--bf16", 0.05) if device == "cuda" else ("--fp32", 1e-4)
     output = train(

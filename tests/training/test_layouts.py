@@ -17,9 +17,11 @@ SEQUENCE, INTERLEAVED = "--sequence-parallel", "--num-layers-per-virtual-pipelin
 BOTH = f"{SHARDED} {RECOMPUTED}"
 BLOCKS = "--optimizer muon --normalization RMSNorm --swiglu --disable-bias-linear --untie-embeddings-and-output-weights"
 ATTENTION = "--qk-layernorm --position-embedding-type rope"
+PAIRS = "--architecture pairformer"
 MODELS = {  # the script, the fixture with its flags, and more flags
     "msa": ("pretrain_msa.py", "small_msa", ""),
     "modern": ("pretrain_msa.py", "small_msa", f"--modern {BLOCKS} {ATTENTION} --relative-position-bias"),
+    "pairformer": ("pretrain_msa.py", "small_msa", f"{PAIRS} --optimizer muon"),
     "bert": ("pretrain_bert.py", "small_bert", ""),
     "rotary": ("pretrain_bert.py", "small_bert", "--modern --qk-layernorm --token-dropout"),
     "simple": ("pretrain_aft.py", "small_aft", f"--modern {BLOCKS} --aft-variant simple --score-reply-only"),
@@ -31,6 +33,8 @@ MODELS = {  # the script, the fixture with its flags, and more flags
     "token": ("finetune_classifier.py", "small_tuning", "--label-column states --class-weights"),
     "msa-token": ("finetune_classifier.py", "small_msa_tuning", "--label-column states --lora-rank 3"),
     "msa-regression": ("finetune_classifier.py", "small_msa_tuning", "--label-column charge --pooling mean"),
+    "unbiased": ("pretrain_msa.py", "small_msa", f"{PAIRS} --no-query-bias"),
+    "pair-tuned": ("finetune_classifier.py", "small_msa_tuning", f"{PAIRS} --label-column charge --lora-rank 2"),
 }
 
 
@@ -117,6 +121,8 @@ def runs_of(request, device, tmp_path_factory):
 LAYOUTS = {"msa": EVERY_LAYOUT, "modern": [layout(2, data=2, micro=2), *EVERY_LAYOUT[-2:]]}
 LAYOUTS |= dict.fromkeys(("regression", "multilabel", "token"), FEW_LAYOUTS[1:])
 LAYOUTS |= {"msa-token": EVERY_LAYOUT[-2:-1], "msa-regression": [layout(2, data=2, micro=2, context=2)]}
+LAYOUTS["pairformer"] = [layout(4, micro=3), layout(context=3, micro=2), layout(2, 2, 2), EVERY_LAYOUT[-2]]
+LAYOUTS |= dict.fromkeys(("unbiased", "pair-tuned"), (layout(2, 2, context=2, micro=2),))
 CASES = [(model, *one) for model in MODELS for one in LAYOUTS.get(model, FEW_LAYOUTS)]
 
 
@@ -125,7 +131,7 @@ def test_losses_norms_and_every_gradient_are_one_process_s(runs_of, case, tmp_pa
     model, _, layers, sizes, flags = case
     runs = runs_of(model, layers)
     if runs.device == "cuda" and not (
-        sizes["tensor"] == 2 and INTERLEAVED in flags and model in ("msa", "bert", "local")
+        sizes["tensor"] == 2 and INTERLEAVED in flags and model in ("msa", "pairformer", "bert", "local")
     ):
         pytest.skip("on a GPU, each model's layout with every option stands for the others")
     runs.train(tmp_path, f"{flags} --save-interval 1", **sizes)
@@ -173,12 +179,12 @@ def test_the_checks_fail_when_an_all_reduce_is_taken_out(runs_of, axis, patch, t
 
 
 @pytest.mark.parametrize("device", ["cpu"], scope="session")
-@pytest.mark.parametrize("model", list(MODELS)[:-4])  # the other tasks have no state of their own
+@pytest.mark.parametrize("model", list(MODELS)[:-6])  # the others have no state of their own
 def test_a_run_resumed_on_a_second_and_a_third_layout_is_the_unbroken_run(runs_of, model, tmp_path):
     runs = runs_of(model, 4)
     runs.train(tmp_path, f"--exit-interval 2 {SHARDED} {SEQUENCE}", tensor=2, data=2)
     assert "resumed from" in runs.train(tmp_path, "--exit-interval 2 --micro-batch-size 2", pipeline=3)
-    third = {"context": 2} if model in ("msa", "modern") else {"data": 2}
+    third = {"context": 2} if model in ("msa", "modern", "pairformer") else {"data": 2}
     assert "at iteration 4" in runs.train(tmp_path, f"{SHARDED} {INTERLEAVED}", pipeline=2, **third)
     runs.check(tmp_path)
 

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.memory import PeakMemory, step_of
 from megalite.mpu.grid import get_grid
-from megalite.nn.costs import ring_bytes as ring
+from megalite.nn.footprint import ring_bytes as ring
 from megalite.specs import find_spec
 from megalite.training.plan import estimate_cost
 from tests.jobs import Job
@@ -16,6 +16,7 @@ from tests.jobs import Job
 MSA = (
     "pretrain_msa --max-length 32 --max-tokens 512 --max-position-embeddings 32 --max-aligns 16 --max-row-embeddings 16"
 )
+PAIRS = f"{MSA} --architecture pairformer"
 BERT, AFT = "pretrain_bert --seq-length 96 --bert-no-binary-head", "pretrain_aft --seq-length 192"
 TENSOR, PIPELINE, CONTEXT = (f"--{name}-parallel-size 2" for name in ("tensor-model", "pipeline-model", "context"))
 SHARDED, RECOMPUTED, SEQUENCE = "--use-distributed-optimizer", "--recompute-activations", "--sequence-parallel"
@@ -31,6 +32,8 @@ CASES = {
         f"{BERT} {BLOCKS}",
         f"{MSA} --modern",
         f"{BERT} --modern",
+        PAIRS,
+        f"{PAIRS} --max-aligns 4 --no-query-bias {RECOMPUTED}",
     ],
     2: [f"{MSA} {flags}" for flags in ("", SHARDED, TENSOR, f"{TENSOR} {RECOMPUTED}", PIPELINE, CONTEXT)]
     + [
@@ -41,10 +44,12 @@ CASES = {
         f"{MSA} {BLOCKS} {TENSOR}",
         f"{MSA} --modern",
         f"{MSA} --modern {TENSOR}",
+        *(f"{PAIRS} {flags}" for flags in (TENSOR, f"{TENSOR} {RECOMPUTED}", PIPELINE, CONTEXT)),
     ],
     8: [
         f"{MSA} {TENSOR} {PIPELINE}",
         f"{MSA} {TENSOR} {PIPELINE} {CONTEXT} {SHARDED} {RECOMPUTED} {SEQUENCE} {INTERLEAVED} --micro-batch-size 2",
+        f"{PAIRS} {TENSOR} {PIPELINE} {CONTEXT} {SHARDED} {RECOMPUTED} {INTERLEAVED} --micro-batch-size 2",
         f"{BERT} {TENSOR} {PIPELINE} {SHARDED} {SEQUENCE}",
         f"{AFT} {TENSOR} {PIPELINE} {SHARDED} {RECOMPUTED}",
     ],

@@ -65,6 +65,7 @@ def _attach(example: Example, alignment: Alignment) -> Example:
         raise UserError(f"{record.place}: the sequence is unlike the query of {alignment.name}. Check the ids.")
     record.texts = [sequence]
     example.alignment = alignment.rows
+    example.chain_lengths = alignment.chain_lengths
     return example
 
 

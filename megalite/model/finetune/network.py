@@ -1,5 +1,8 @@
 """An encoder of sequences or of alignments, with a head for the task and, if asked, with adapters."""
 
+from collections.abc import Callable
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor, nn
 
@@ -8,25 +11,28 @@ from megalite.config.settings import Settings
 from megalite.data.samples import Packed
 from megalite.messages import UserError
 from megalite.model.bert.network import EncoderStage
-from megalite.model.finetune.settings import ALIGNMENT_KIND, ClassifierSettings
+from megalite.model.finetune.settings import ClassifierSettings
 from megalite.model.finetune.tasks import make_task
 from megalite.model.msa.network import MSAStage
 from megalite.nn.adapters import add_adapters
 from megalite.nn.linear import make_dense
-from megalite.nn.token_stage import TokenStage
+from megalite.nn.stage import Stage
 from megalite.specs import Values
 
-_ADAPTER_FLAGS = ("lora_rank", "lora_alpha")
+ADAPTER_FLAGS = ("lora_rank", "lora_alpha")
 _LABEL_FLAGS = ("task", "labels", "target_means", "target_spreads", "label_separator")
 _TASK_FLAGS = (*_LABEL_FLAGS, "pooling", "seq_length", "keep_ends", "text_column", "split_column", "splits_by_hash")
-_NEW_PARTS = ("pooler", "classes", "adapters")
+ALIGNMENT_TASK_FLAGS = (*_TASK_FLAGS, "max_tokens", "max_aligns", "msa_shuffle", "row_choice")
 
 
-class FineTunedStage(TokenStage):
-    """What both kinds add to their encoder."""
+class FineTunedStage(Stage):
+    """What fine-tuning adds to an encoder."""
 
-    head_flags = ("task",)
-    predicts_tokens = False
+    head_flags: ClassVar[tuple[str, ...]] = ("task",)
+    optional_parts: ClassVar[tuple[str, ...]] = ("pooler", "classes", "adapters")
+    predicts_tokens: ClassVar[bool] = False
+
+    encode: Callable[..., Any]  # the encoder's
 
     def _add_head(self) -> None:
         network = self.settings.network
@@ -50,7 +56,7 @@ class FineTunedStage(TokenStage):
                 add_adapters(layer, f"layers.{index}", flags.lora_rank, flags.lora_alpha, self.settings.length.seed)
         parts: list[nn.Module] = [layer for index, layer in self.layers.items() if int(index) < frozen]
         if self.first and flags.frozen_layers is not None:
-            parts += [self.tokens, self.embedding]
+            parts += map(self.get_submodule, ("tokens", "embedding"))
         for part in parts:
             part.requires_grad_(False)
 
@@ -64,17 +70,20 @@ class FineTunedStage(TokenStage):
             return self.classes(states).float()
         if self.task.settings.pooling == "mean":
             widths = [shape[-1] for shape in batch.shapes]
-            states = torch.stack([part.mean(0) for part in states.split(widths)])
+            states = torch.stack([self.average(part) for part in states.split(widths)])
         return self.classes(self.pooler(states).tanh()).float()
+
+    def average(self, states: Tensor) -> Tensor:
+        """Those of a sample's first row, from `[CLS]` on."""
+        return states.mean(0)
 
 
 class ClassifierStage(FineTunedStage, EncoderStage):
     """On sequences. Whichever part of the model this rank holds."""
 
     kind = "classifier"
-    shape_flags = (*EncoderStage.shape_flags, *_ADAPTER_FLAGS)
+    shape_flags = (*EncoderStage.shape_flags, *ADAPTER_FLAGS)
     task_flags = _TASK_FLAGS
-    optional_parts = _NEW_PARTS
 
     def __init__(self, *, config: Config | Settings | None = None) -> None:
         EncoderStage.__init__(self, settings_of(config))
@@ -84,10 +93,9 @@ class ClassifierStage(FineTunedStage, EncoderStage):
 class MSAClassifierStage(FineTunedStage, MSAStage):
     """On alignments, from the final states of the query's row."""
 
-    kind = ALIGNMENT_KIND
-    shape_flags = (*MSAStage.shape_flags, *_ADAPTER_FLAGS)
-    task_flags = (*_TASK_FLAGS, "max_tokens", "max_aligns", "msa_shuffle", "row_choice")
-    optional_parts = _NEW_PARTS
+    kind = "msa-classifier"
+    shape_flags = (*MSAStage.shape_flags, *ADAPTER_FLAGS)
+    task_flags = ALIGNMENT_TASK_FLAGS
 
     def __init__(self, *, config: Config | Settings | None = None) -> None:
         MSAStage.__init__(self, config=config)

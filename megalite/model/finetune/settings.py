@@ -7,7 +7,6 @@ from megalite.formats.numbers import DECIMAL_MARKS
 from megalite.specs import Values
 
 DEFAULT_SPLIT = "9,1"
-ALIGNMENT_KIND = "msa-classifier"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +50,6 @@ def derive(values: Values) -> Values:
 
 
 def imply(values: Values) -> Values:
-    implied = {}
-    if values["alignments"] and values["model_type"] == "classifier":
-        implied["model_type"] = ALIGNMENT_KIND
-    if isinstance(values["label_column"], list) and len(values["label_column"]) == 1:
-        implied["label_column"] = values["label_column"][0]  # scripts have always found a string here
-    return implied
+    """Scripts have always found a string in `label_column`."""
+    columns = values["label_column"]
+    return {"label_column": columns[0]} if isinstance(columns, list) and len(columns) == 1 else {}

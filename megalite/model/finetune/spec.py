@@ -14,19 +14,29 @@ from megalite.model.msa.costs import MSACosts
 from megalite.model.msa.settings import MSASettings
 from megalite.specs import ModelSpec
 
+_SETTINGS = (ClassifierSettings, ColumnSettings, EncoderSettings, MSASettings)
 _FOR_PRETRAINING = ("data_cache_path", "data_impl", "mmap_warmup", "mask_prob", "exclude", "clusters")
-_FOR_MSA_PRETRAINING = ("max_length", "fake_input", "attention_save", "eval_max_length", "valid_structures")
+_FOR_MSA_PRETRAINING = (
+    "max_length",
+    "score_query_only",
+    "fake_input",
+    "attention_save",
+    "eval_max_length",
+    "valid_structures",
+)
 
 
 def _name_criterion(settings: Settings) -> str:
     return make_task(settings[ClassifierSettings]).criterion
 
 
-_ON_ALIGNMENTS = ModelSpec(
+ON_ALIGNMENTS = ModelSpec(
     stage=MSAClassifierStage,
     costs=MSACosts,
     predictor=MSAClassifier,
     script="finetune_classifier",
+    settings=_SETTINGS,
+    chosen_by={"alignments": True},
     fine_tunes=("msa",),
     best_by=_name_criterion,
 )
@@ -36,12 +46,12 @@ SPEC = ModelSpec(
     costs=BertCosts,
     predictor=Classifier,
     script="finetune_classifier",
-    settings=(ClassifierSettings, ColumnSettings, EncoderSettings, MSASettings),
+    settings=_SETTINGS,
     without=(*ALIGNMENT_OPTIONS, *TEXT_OPTIONS, *_FOR_PRETRAINING, *_FOR_MSA_PRETRAINING),
     derive=derive,
     imply=imply,
     converter=ClassifierConverter(),
-    variants={"--alignments": _ON_ALIGNMENTS},
+    variants=[ON_ALIGNMENTS],
     fine_tunes=("bert",),
     task_of_format_1={"task": "class", "splits_by_hash": False, "split_column": "none"},
     best_by=_name_criterion,

@@ -11,13 +11,14 @@ import torch
 
 from megalite.config import Settings
 from megalite.data.samples import Packed
+from megalite.formats.alignments import number_chains
 from megalite.formats.examples import Example
 from megalite.formats.proteins import CLS
 from megalite.inference.alignments import choose_rows, make_windows
 from megalite.messages import UserError, count, notice
 from megalite.model.bert.framing import ANY_LENGTH, Encoded, ExampleEncoder, Framed, pack_framed
 from megalite.model.bert.settings import EncoderSettings
-from megalite.model.finetune.settings import ALIGNMENT_KIND, ClassifierSettings
+from megalite.model.finetune.settings import ClassifierSettings
 from megalite.model.finetune.tasks.base import LabelledBatch
 from megalite.model.msa.samples import pack_alignments, position_offset
 from megalite.model.msa.settings import MSASettings
@@ -42,7 +43,7 @@ class Viewer(ABC):
 
     @staticmethod
     def of(settings: Settings) -> "Viewer":
-        if settings.model_type == ALIGNMENT_KIND:
+        if settings[ClassifierSettings].alignments:
             return AlignmentViewer(settings, settings.network.seq_length - 1)
         return SequenceViewer(settings, settings.network.seq_length - 2)
 
@@ -138,10 +139,12 @@ class AlignmentViewer(Viewer):
         msa = self.settings[MSASettings]
         alignments = []
         offsets = []
+        chains = []
         for example, residues, _, key in views:
             assert example.source.alignment is not None
             rows = choose_rows(example.source.alignment, self._count_rows(example), msa.chosen_rows, key)[:, residues]
             rows[0] = example.framed.tokens[1 + residues]
             alignments.append(np.pad(rows, ((0, 0), (1, 0)), constant_values=CLS))
             offsets.append(position_offset(int(residues[0]), len(residues) + 1, self.settings))
-        return pack_alignments(alignments, offsets, msa.position_shift)
+            chains.append(number_chains(example.source.chain_lengths, example.length)[residues])
+        return pack_alignments(alignments, offsets, msa.position_shift, chains=chains)

@@ -39,9 +39,9 @@ class ColumnTrade:
     @classmethod
     def of(cls, shapes: Shapes, axis: Axis, device: torch.device) -> "ColumnTrade":
         ranks = range(axis.size)
-        held = _number_tokens([(columns, len(axis.share(rows))) for rows, columns in shapes])
+        held = number_tokens([(columns, len(axis.share(rows))) for rows, columns in shapes])
         outgoing = [np.concatenate([one[axis.share(len(one), rank)].ravel() for one in held]) for rank in ranks]
-        wanted = _number_tokens([(len(axis.share(columns)), rows) for rows, columns in shapes])
+        wanted = number_tokens([(len(axis.share(columns)), rows) for rows, columns in shapes])
         incoming = [
             np.concatenate([one[:, axis.share(one.shape[1], rank)].ravel() for one in wanted]) for rank in ranks
         ]
@@ -82,7 +82,7 @@ class AlignmentContext(Context):
         frequencies: Sequence[float] | None = None,
     ) -> "AlignmentContext":
         axis = get_grid().context
-        own_parts = [tokens[axis.share(len(tokens))] for tokens in _number_tokens(shapes)]
+        own_parts = [tokens[axis.share(len(tokens))] for tokens in number_tokens(shapes)]
         total = sum(rows * columns for rows, columns in shapes)
         order = Reordering.of(np.concatenate([part.T.ravel() for part in own_parts]), total, device)
         rotation = None
@@ -102,7 +102,7 @@ class AlignmentContext(Context):
         )
 
 
-def _number_tokens(shapes: Shapes) -> list[np.ndarray]:
+def number_tokens(shapes: Shapes) -> list[np.ndarray]:
     """Arrays of those shapes, which count from 0 through all of them."""
     bounds = pairwise(accumulate(map(math.prod, shapes), initial=0))
     return [np.arange(start, stop).reshape(shape) for (start, stop), shape in zip(bounds, shapes, strict=True)]

@@ -3,7 +3,8 @@
 import math
 
 from megalite.model.msa.settings import MSASettings
-from megalite.nn.costs import Costs, Shape, ring_bytes
+from megalite.nn.costs import Costs, Shape
+from megalite.nn.footprint import ring_bytes
 
 
 class MSACosts(Costs):
@@ -17,7 +18,7 @@ class MSACosts(Costs):
 
     def count_scored(self) -> int:
         rows, columns = self.largest_shape()
-        return self.count_masked(rows * (columns - 1))
+        return self.count_masked((1 if self.settings[MSASettings].score_query_only else rows) * (columns - 1))
 
     def mixing_products(self, shape: Shape) -> float:
         rows, columns = shape

@@ -17,7 +17,25 @@ from megalite.model.msa.settings import MSASettings
 from megalite.nn.recording import recording_attention
 
 
-class MSAPredictor(Predictor[MSAStage], ReadsAlignments):
+class AlignmentPredictor(Predictor[Any], ReadsAlignments):
+    """For any model that takes packed alignments, and has `encode` and `logits`."""
+
+    def _embed(self, piece: Piece) -> Tensor:
+        width = piece.window.stop - piece.window.start
+        return self._encode(pack_window(piece, self.settings, range(width)))
+
+    def _predict_masked(self, piece: Piece, groups: Sequence[Sequence[int]]) -> Tensor:
+        states = []
+        for places in groups:
+            batch = pack_window(piece, self.settings, places)
+            batch["tokens"][batch["scored"]] = MASK
+            states.append(self._encode(batch))
+        return self.module.logits(torch.cat(states)).float().log_softmax(1)
+
+
+class MSAPredictor(AlignmentPredictor):
+    module: MSAStage
+
     @property
     def capacity(self) -> tuple[int, int]:
         return self.settings[MSASettings].max_row_embeddings, self.settings.network.max_position_embeddings - 1
@@ -32,21 +50,9 @@ class MSAPredictor(Predictor[MSAStage], ReadsAlignments):
         total = torch.zeros((), device=self.device)
         for piece in pieces:
             with recording_attention() as maps:
-                self._encode(pack_window(piece.rows, piece.window, self.settings))
+                self._encode(pack_window(piece, self.settings))
             total = total + torch.stack(maps).float()
         return total / len(pieces)
 
     def _find_features(self, pieces: Sequence[Piece]) -> Tensor:
         return symmetrize_with_apc(self._attend(pieces).flatten(0, 1)[:, 1:, 1:]).permute(1, 2, 0)
-
-    def _embed(self, piece: Piece) -> Tensor:
-        width = piece.window.stop - piece.window.start
-        return self._encode(pack_window(piece.rows, piece.window, self.settings, range(width)))
-
-    def _predict_masked(self, piece: Piece, groups: Sequence[Sequence[int]]) -> Tensor:
-        states = []
-        for places in groups:
-            batch = pack_window(piece.rows, piece.window, self.settings, places)
-            batch["tokens"][batch["scored"]] = MASK
-            states.append(self._encode(batch))
-        return self.module.logits(torch.cat(states)).float().log_softmax(1)

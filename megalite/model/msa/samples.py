@@ -11,7 +11,9 @@ from megalite.config.groups import ROW_CHOICES
 from megalite.data.alignments import from_item, item_width
 from megalite.data.samples import UNSCORED, MegatronSample, Order, Packed, Samples, pack_tokens
 from megalite.data.sources import Share
+from megalite.formats.alignments import number_chains
 from megalite.formats.proteins import CLS
+from megalite.inference.proteins import Piece
 from megalite.messages import UserError, count, notice
 from megalite.model.msa.settings import MSASettings
 from megalite.native import native
@@ -21,6 +23,7 @@ class MSASample(NamedTuple):
     tokens: np.ndarray  # `[rows, columns]`, with `[CLS]` in column 0
     labels: np.ndarray
     offset: int  # of its positions
+    chains: np.ndarray  # of each residue
 
     @property
     def unmasked(self) -> np.ndarray:
@@ -35,9 +38,13 @@ def position_offset(start: int, columns: int, settings: Settings) -> int:
 
 
 def pack_alignments(
-    alignments: Sequence[np.ndarray], offsets: Sequence[int], shift: int, labels: Sequence[np.ndarray] | None = None
+    alignments: Sequence[np.ndarray],
+    offsets: Sequence[int],
+    shift: int,
+    labels: Sequence[np.ndarray] | None = None,
+    chains: Sequence[np.ndarray] = (),
 ) -> Packed:
-    """Beside `tokens` come their `positions` and `rows`."""
+    """Beside `tokens` come their `positions` and `rows`. If there is a complex, `chains` has each residue's chain."""
     rows = []
     positions = []
     for tokens, offset in zip(alignments, offsets, strict=True):
@@ -46,14 +53,18 @@ def pack_alignments(
         columns[0] = shift  # [CLS]
         rows.append(np.arange(depth).repeat(width))
         positions.append(columns[None].repeat(depth, 0))
-    return pack_tokens({"tokens": alignments, "positions": positions, "rows": rows}, labels)
+    packed = pack_tokens({"tokens": alignments, "positions": positions, "rows": rows}, labels)
+    if any(own[0] != own[-1] for own in chains):
+        packed.tensors["chains"] = torch.from_numpy(np.concatenate(chains))
+    return packed
 
 
-def pack_window(rows: np.ndarray, window: slice, settings: Settings, scored: Sequence[int] = ()) -> Packed:
+def pack_window(piece: Piece, settings: Settings, scored: Sequence[int] = ()) -> Packed:
     """Unmasked. The last layer finishes only the query's `scored` columns, counted in the window."""
+    rows, window, chains = piece
     tokens = np.pad(rows[:, window], ((0, 0), (1, 0)), constant_values=CLS)
     offset = position_offset(window.start, tokens.shape[1], settings)
-    packed = pack_alignments([tokens], [offset], settings[MSASettings].position_shift)
+    packed = pack_alignments([tokens], [offset], settings[MSASettings].position_shift, chains=[chains[window]])
     packed.tensors["scored"] = 1 + torch.tensor(scored, dtype=torch.int64)
     return packed
 
@@ -103,6 +114,11 @@ class MSASamples(Samples[MSASample]):
     def name(self, index: int) -> str:
         return self.corpus.name(self._item(index))
 
+    def chains(self, index: int) -> np.ndarray:
+        """Of each column of the whole alignment."""
+        item = self._item(index)
+        return number_chains(self.corpus.chain_lengths(item), item_width(self.corpus[item]))
+
     def make_sample(self, index: int) -> MSASample:
         item = self.corpus[self._item(index)]
         key = self.order.sample_key(index)
@@ -116,11 +132,15 @@ class MSASamples(Samples[MSASample]):
                 f"{self.corpus.label}: {self.name(index)} is no alignment: {error}. Preprocess alignment files for "
                 "this model."
             ) from None
-        return MSASample(tokens, labels, position_offset(start, tokens.shape[1], self.settings))
+        if msa.score_query_only:
+            labels[1:] = UNSCORED
+        columns = tokens.shape[1]
+        chains = self.chains(index)[start : start + columns - 1]
+        return MSASample(tokens, labels, position_offset(start, columns, self.settings), chains)
 
     def pack(self, samples: Sequence[MSASample]) -> Packed:
-        tokens, labels, offsets = zip(*samples, strict=True)
-        packed = pack_alignments(tokens, offsets, self.msa.position_shift, labels)
+        tokens, labels, offsets, chains = zip(*samples, strict=True)
+        packed = pack_alignments(tokens, offsets, self.msa.position_shift, labels, chains)
         packed.counts = dict.fromkeys(("lm loss", "masked accuracy"), len(packed["scored"]))
         return packed
 

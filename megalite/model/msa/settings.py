@@ -27,6 +27,7 @@ class MSASettings:
         in_recipe=True,
     )
     msa_shuffle: bool = flag(False, "take a random subset of the rows, unless --row-choice is given", in_recipe=True)
+    score_query_only: bool = flag(False, "mask every row, but take the loss of the query's alone", in_recipe=True)
     relative_position_bias: bool = flag(
         False, "row attention learns a bias for each distance between columns", off="--no-relative-position-bias"
     )
