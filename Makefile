@@ -13,6 +13,7 @@ install: .venv/installed
 .venv/installed: $(SOURCES)
 	test -x $(BIN)/python || $(SYSTEM_PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --no-deps msa-pairformer==1.0.2  # a peer; its pins would bring CUDA libraries
 	touch $@
 
 test: install

@@ -55,7 +55,7 @@ CASES = {
         _FAMILIES,
         _ALIGNMENTS | {"num_layers": 4, "hidden_size": 128},
         {"lr": 1.6e-3, "adam_beta1": 0.8, "adam_beta2": 0.95},
-        {"modern": (250, 500), "classic": (700, 1000)},
+        {"modern": (500,), "classic": (800,)},
     ),
     "bert": Case(
         "protein BERT, 2 layers x 64",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from megalite.training.from_python import train
     from megalite.training.timers import get_timers
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "IterCounter",
     "ModelSpec",

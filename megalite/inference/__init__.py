@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from megalite.model.bert.predictor import Encoder
     from megalite.model.finetune.predictor import Classifier, MSAClassifier
     from megalite.model.msa.predictor import MSAPredictor
+    from megalite.model.pairformer.predictor import PairformerPredictor
 
 __all__ = [
     "Classifier",
@@ -19,6 +20,7 @@ __all__ = [
     "Generator",
     "MSAClassifier",
     "MSAPredictor",
+    "PairformerPredictor",
     "Predictor",
     "load_model",
     "read_alignment",
@@ -36,5 +38,6 @@ __getattr__ = load_on_use(
         "Encoder": "megalite.model.bert.predictor",
         "Generator": "megalite.model.aft.predictor",
         "MSAPredictor": "megalite.model.msa.predictor",
+        "PairformerPredictor": "megalite.model.pairformer.predictor",
     },
 )

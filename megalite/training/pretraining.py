@@ -122,6 +122,7 @@ def run_script(script: Script, make_settings: Callable[[], Settings], callbacks:
         chunks = build_chunks(script.provide_model, args.freeze())
         trainer = Trainer(args.freeze(), chunks, script.forward_step)
         cleanup.callback(trainer.optimizer.gradients.close)
+        _check_choice(trainer.settings, trainer.stage)
         restore(start, trainer, datasets.train)
         _note_limits(trainer.settings, trainer.stage)
 
@@ -194,6 +195,14 @@ def _check_datasets(datasets: Splits, settings: Settings) -> None:
         raise UserError("--lr-decay-style plateau follows the validation loss. Give validation data, or another style.")
     if "num_workers" in settings.given and settings.speed.num_workers and not isinstance(datasets.train, Samples):
         notice("--num-workers has no effect on a dataset of your own, which is read in order, seeded for each sample.")
+
+
+def _check_choice(settings: Settings, stage: Stage | None) -> None:
+    """A copy of a script may know nothing of a flag that chooses another model."""
+    spec = find_spec(settings.model_type)
+    if spec and spec.chosen_by and not isinstance(stage, spec.stage):
+        flags = " and ".join(map(flag_name, spec.chosen_by))
+        raise UserError(f"with {flags}, model_provider must build a {spec.stage.__name__}. Change it, or the flags.")
 
 
 def _note_limits(settings: Settings, stage: Stage | None) -> None:

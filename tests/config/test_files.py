@@ -5,6 +5,7 @@ import yaml
 
 import megalite
 from megalite import UserError
+from megalite.config import Config
 from megalite.config.command_line import parse_command_line
 from tests.jobs import timeless, train
 
@@ -110,3 +111,13 @@ def test_the_file_keeps_the_batch_and_the_data_s_own_split(tmp_path):
     again = megalite.train("classifier", config=tmp_path / "first/config.yaml", save=tmp_path / "second")
     assert again.iteration == 3
     assert again.metrics["valid/loss"] == pytest.approx(timeless(tmp_path / "first")[-1]["loss"], abs=1e-5)
+
+
+def test_a_script_s_own_flag_replaces_one_of_ours_that_has_its_name():
+    def add_flags(parser):
+        parser.add_argument("--architecture", default="mine")
+        parser.add_argument("--config")
+
+    args = Config.of(parse_command_line(["--architecture", "wide", "--config", "absent.json"], add_flags, MSA))
+    assert (args.architecture, args.config) == ("wide", "absent.json")
+    assert args.freeze().flatten()["architecture"] == "transformer"

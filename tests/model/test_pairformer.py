@@ -17,7 +17,7 @@ from megalite.model import PairformerStage
 from megalite.model.msa.samples import pack_alignments
 from megalite.model.pairformer.released import to_theirs
 from megalite.model.pairformer.settings import LETTERS, PRESETS
-from tests.jobs import curve, train
+from tests.jobs import curve, start, train
 
 SMALL = {"architecture": "pairformer", "num_layers": 3, "hidden_size": 24, "pair_size": 16, "num_attention_heads": 2}
 PUBLISHED = {"architecture": "pairformer", **PRESETS["pairformer"]}
@@ -195,3 +195,10 @@ def test_training_reads_a_complex_s_chain_breaks(small_msa, alignments, tmp_path
         train("pretrain_msa.py", tmp_path / name, small_msa, data, "--architecture pairformer")
         losses.append(curve(tmp_path / name)[1])
     assert abs(losses[0] - losses[1]) > 1e-5
+
+
+def test_a_flag_of_the_other_model_is_never_ignored_in_silence(small_msa, tmp_path):
+    output = train("pretrain_msa.py", tmp_path, small_msa, "--train-iters 1 --pair-size 8")
+    assert "--pair-size has no effect" in output
+    older_script = "tests/released/0.1.0/scripts/pretrain_msa.py"
+    start(older_script, small_msa, "--architecture pairformer").fails_with("--architecture", "PairformerStage")

@@ -34,7 +34,7 @@ LAUNCHES = {  # forward and backward
     "msa with dropout": [17, 45],
     "bert with dropout": [8, 26],
     "aft with dropout": [18, 40],
-    "pairformer": [100, 200],
+    "pairformer": [65, 131],
 }
 HARMLESS = r"<= 2147483647$|^Eq\(s\d+, s\d+\)$"  # that 32-bit indices are enough, and that two tensors are as long
 
