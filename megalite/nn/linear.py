@@ -14,7 +14,12 @@ from megalite.nn.context import Context
 
 
 def normal_init(network: NetworkSettings, scale: float = 1.0) -> Init:
-    return partial(nn.init.normal_, std=network.init_method_std * scale)
+    return partial(_draw_normal, std=network.init_method_std * scale)
+
+
+def _draw_normal(weight: Tensor, std: float) -> None:
+    if not weight.is_meta:  # `plan` builds many models with no values, and there a draw is slow
+        nn.init.normal_(weight, std=std)
 
 
 def make_table(network: NetworkSettings, size: int, scale: float = 1.0) -> nn.Embedding:
