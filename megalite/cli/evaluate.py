@@ -12,6 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 import torch
+from torch.distributed import Store
 
 from megalite.cli.models import load
 from megalite.cli.proteins import add_protein_arguments, list_proteins
@@ -56,16 +57,11 @@ def run(args: Namespace) -> None:
         model, pick(Limits, vars(args)), tables, args.output / "inputs", f"{args.precision} {model.device.type}"
     )
     lacking: dict[str, list[str]] = {"structure": [], "assay": []}
-    mine = dict(_judge_own_inputs(args, judge, matcher, lacking, rank, ranks))
-    store.set(f"evaluate/{rank}", json.dumps({number: dataclasses.asdict(one) for number, one in mine.items()}))
+    _hand_in(store, _judge_own_inputs(args, judge, matcher, lacking, rank, ranks), rank)
     if rank > 0:
         return
 
-    keys = [f"evaluate/{other}" for other in range(ranks)]
-    while not store.check(keys):  # a wait of the store's own would time out
-        time.sleep(0.1)
-    everyones = {int(number): Verdict(**one) for key in keys for number, one in json.loads(store.get(key)).items()}
-    verdicts = [everyones[number] for number in sorted(everyones)]
+    verdicts = _collect(store, ranks)
     if not any(verdict.figures for verdict in verdicts):
         raise UserError(verdicts[0].errors[0])
     if judge.recalled:
@@ -102,6 +98,23 @@ def _judge_own_inputs(
                 if pictures[kind] > MOST_PICTURES:
                     del verdict.pictures[caption]
             yield number, verdict
+
+
+def _hand_in(store: Store, verdicts: Iterator[tuple[int, Verdict]], rank: int) -> None:
+    """One by one, since the store takes no value over 8 MiB."""
+    total = 0
+    for number, verdict in verdicts:
+        store.set(f"verdict/{number}", json.dumps(dataclasses.asdict(verdict)))
+        total += 1
+    store.set(f"verdicts of/{rank}", str(total))
+
+
+def _collect(store: Store, ranks: int) -> list[Verdict]:
+    totals = [f"verdicts of/{rank}" for rank in range(ranks)]
+    while not store.check(totals):  # a wait of the store's own would time out
+        time.sleep(0.1)
+    numbers = range(sum(int(store.get(key)) for key in totals))
+    return [Verdict(**json.loads(store.get(f"verdict/{number}"))) for number in numbers]
 
 
 def _name_place(error: UserError) -> str:

@@ -1,4 +1,4 @@
-"""Write an MSA model as fair-esm's .pt files, or a BERT, an ESM-2 or a classifier as a Hugging Face folder."""
+"""Write a run for another library: fair-esm's .pt files, a Hugging Face folder, or MSA Pairformer's own files."""
 
 from argparse import Namespace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fit the regression from a run's attention heads to contacts, on a few proteins with known structures."""
+"""Fit the regression from a run's attention heads or pair track to contacts, on a few proteins with structures."""
 
 from argparse import Namespace
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Make a run from one of fair-esm's MSA Transformer files, or from a Hugging Face BERT or ESM-2."""
+"""Make a run from fair-esm's MSA Transformer, a Hugging Face BERT or ESM-2, or MSA Pairformer's released files."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -9,7 +9,9 @@ from megalite.files import atomic_folder
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("source", help="a fair-esm .pt file, or a Hugging Face name or folder")
+    parser.add_argument(
+        "source", help="a fair-esm .pt file, a Hugging Face name or folder, or a folder with model_cuex.bin"
+    )
     parser.add_argument("--output", required=True, type=Path, metavar="RUN", help="a new folder")
 
 

@@ -9,6 +9,7 @@ from scipy.stats import spearmanr
 
 from megalite import load_model, read_alignment
 from megalite.cli import main
+from megalite.evaluation import judging
 from megalite.formats.proteins import AMINO_ACIDS, TOKENS
 from megalite.inference.contacts import precision
 from megalite.inference.pictures import choose_ticks
@@ -114,6 +115,23 @@ def test_two_ranks_give_one_s_figures_and_a_second_start_redoes_only_what_change
     output = megalite(*words, tmp_path / "one")
     assert "the figures of 2 inputs were in" in output and "Stiffler_2015.csv" in output
     assert "were in" not in megalite(*words, tmp_path / "one", "--max-rows", 2)
+
+
+def evaluate_with_large_pictures(words):
+    judging.draw_contacts = lambda *_: bytes(3 << 20)
+    main(words)
+
+
+def test_a_rank_s_pictures_may_be_more_than_the_store_takes_at_once(trained, tmp_path):
+    for folder in ("msas", "maps"):
+        (tmp_path / folder).mkdir()
+    for name in "abcde":
+        (tmp_path / f"msas/{name}.a3m").write_text(">query\nMKVLWAACDE\n>one\nMKILW-ACDE\n")
+        np.save(tmp_path / f"maps/{name}.npy", np.eye(10))
+    words = ["evaluate", trained, tmp_path / "msas", "--structure", tmp_path / "maps", "--output", tmp_path / "out"]
+    Job(2, evaluate_with_large_pictures, list(map(str, words))).succeeds()
+    assert list(read_rows(tmp_path / "out/summary.csv")) == list("abcde")
+    assert (tmp_path / "out/report.html").stat().st_size > 5 * (4 << 20)
 
 
 def test_with_no_good_input_it_fails(trained, folders, megalite, tmp_path):
