@@ -84,13 +84,14 @@ def workplace(user_files, monkeypatch, tmp_path):
 
 
 def tiny(words):
-    length = "--epochs 1" if "--epochs" in words or "finetune_classifier.py" in words else "--train-iters 2"
+    flags = [SHORT, "--epochs 1" if "--epochs" in words or "finetune_classifier.py" in words else "--train-iters 2"]
     if "--max-tokens" not in words and "pretrain_msa.py" in words:
-        length += " --max-tokens 256"
-    heads = "--num-attention-heads 4" * ("pretrain_aft.py" not in words)
-    return (
-        f"{SHORT} {length} {'' if {'--load', '--pretrained', '--config'} & set(words) else f'{SIZE} {heads}'}".split()
-    )
+        flags.append("--max-tokens 256")
+    if "pairformer" in words:
+        flags.append("--pair-size 8")
+    if "--preset" in words or not {"--load", "--pretrained", "--config"} & set(words):
+        flags += [SIZE, "--num-attention-heads 4" * ("pretrain_aft.py" not in words)]
+    return " ".join(flags).split()
 
 
 def run_command(command, megalite, folder):

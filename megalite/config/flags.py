@@ -117,7 +117,8 @@ class Parser(argparse.ArgumentParser):
     def add_script_s_flags(self, add: Callable[[argparse.ArgumentParser], object]) -> None:
         """One that has the name of ours replaces it, so that a new flag of megalite's breaks no script."""
         ours = dict(self._option_string_actions)
-        self.conflict_handler = "resolve"
+        for container in (self, *self._action_groups):
+            container.conflict_handler = "resolve"
         add(self)
         for name, action in ours.items():
             theirs = self._option_string_actions[name]

@@ -48,7 +48,7 @@ def test_an_item_outlives_its_dataset(prefix):
         (".idx", lambda data: data[:20], "cut short"),
         (".idx", lambda data: data[:34] + b"\2" + data[35:], "disagree"),
         (".json", lambda data: data[:9], "damaged"),
-        (".json", lambda data: data.replace(b'"version": 1', b'"version": 99'), "Upgrade"),
+        (".json", lambda data: data.replace(b'"version": 2', b'"version": 99'), "Upgrade"),
     ],
 )
 def test_damaged_or_mismatched_files_are_refused(prefix, ending, change, cause):

@@ -5,6 +5,7 @@ import pytest
 from megalite import read_alignment
 from megalite.data.indexed import find_prefix, open_corpus
 from megalite.formats.alignments import find_alignments
+from megalite.formats.inputs import find_input
 from megalite.formats.mutants import Assay
 from megalite.formats.proteins import to_letters
 
@@ -49,6 +50,6 @@ def test_mutants_are_numbered_by_the_header_where_that_fits(capsys, tmp_path):
     alignment = read_alignment(tmp_path / "a.a3m")
     for names in ("M24A\nV26C\n", "M1A\nV3C\n"):
         (tmp_path / "mutants.csv").write_text(f"mutant\n{names}")
-        assay = Assay.read(str(tmp_path / "mutants.csv"), None, alignment, None)
+        assay = Assay.read(find_input(str(tmp_path / "mutants.csv")), None, alignment, None)
         assert [mutant[0].place for mutant in assay.mutants] == [0, 2]
     assert Assay.of_all_singles(alignment, None).rows[0] == ["M24A"]
