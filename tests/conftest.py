@@ -13,6 +13,13 @@ from tests.jobs import ROOT
 _needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
 
+def pytest_configure():
+    """The tests run side by side, so a second thread would only spin while it waits for a core."""
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that they start
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # spares Inductor a trial build for each of the CPU's vector units
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=_needs_gpu)])
 def device(request):
     return request.param

@@ -118,7 +118,7 @@ def test_logits_contacts_and_gradients_are_the_reference_s(flags, shape, chain_l
 
 
 def test_the_preset_has_the_published_size(megalite):
-    assert "pairformer: 111,365,468 parameters" in megalite("plan", "--preset", "pairformer", "--gpus", 4)
+    assert "pairformer: 111,365,468 parameters" in megalite("plan", "--preset", "pairformer", "--gpus", 1)
 
 
 def test_an_alignment_s_result_does_not_depend_on_its_neighbours(device):
