@@ -4,6 +4,6 @@ pretrained: facebook/esm2_t6_8M_UR50D
 task: token
 lora-rank: 8
 micro-batch-size: 4
-epochs: 2
+epochs: 4
 lr: 2e-3
 keep-checkpoints: 1
