@@ -148,7 +148,7 @@ def describe(name: str, folder: Path) -> str:
 
 
 def draw(names: list[str], folder: Path) -> Path:
-    figure = new_figure(3.4 * len(names), 3.3)
+    figure = new_figure(3.7 * len(names), 3.3)
     for name, panel in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         for recipe, color, label in (("classic", "gray", "classic, tuned AdamW"), ("modern", "C0", "--modern")):
             curve = read_curve(name, recipe, folder)
@@ -157,7 +157,7 @@ def draw(names: list[str], folder: Path) -> Path:
             for steps, place in zip(CASES[name].lengths[recipe], zip(seconds, losses, strict=True), strict=True):
                 panel.annotate(str(steps), place, (4, 4), textcoords="offset points", fontsize=8, color=color)
         panel.set(title=CASES[name].title, xlabel="seconds of training")
-        panel.margins(0.12)
+        panel.margins(0.2)
         panel.grid(alpha=0.25)
     figure.axes[0].set_ylabel("final validation loss")
     figure.axes[0].legend(frameon=False)
