@@ -1,6 +1,7 @@
 """The data path's speed, on one core: `python -m benchmarks.data FOLDER_OF_A3M_FILES`."""
 
 import gzip
+import io
 import itertools
 import os
 import string
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +53,8 @@ def beside_biopython(folder: Path, scratch: Path) -> str:
     flags = ["preprocess", "--input", str(folder), "--workers", "1", "--output-prefix"]
 
     def preprocess(output: Path) -> None:
-        megalite([*flags, str(output / f"set{next(names)}")])
+        with redirect_stdout(io.StringIO()):
+            megalite([*flags, str(output / f"set{next(names)}")])
 
     preprocess(scratch)
     dataset = (scratch / "set0_text_document.bin").read_bytes()
