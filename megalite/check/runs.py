@@ -25,6 +25,7 @@ from megalite.data.loader import Dataset
 from megalite.files import writing
 from megalite.kernels.compiler import use_compiler
 from megalite.kernels.device import has_bf16, read_clock
+from megalite.messages import count
 from megalite.mpu.grid import Grid, alone, get_grid
 from megalite.specs import ModelSpec, built_in_specs
 from megalite.training.job import join_job
@@ -59,7 +60,7 @@ class Runs:
             if not error < 1e-3:
                 failures.append(f"with {layout or 'no layout flag'}, losses or gradients are off by {error:.1e}.")
         expect(not failures, " ".join(failures[:2]))
-        return f"{len(layouts)} layouts give one process's losses and gradient norms, within {worst:.0e}"
+        return f"one process's losses and gradient norms on {count(len(layouts), 'layout')}, within {worst:.0e}"
 
     def check_compiled(self) -> str:
         """The ranks of a node share the models out, since compiling is slow."""
