@@ -23,6 +23,7 @@ from megalite.training import Callback, Run, Step
 
 SEEDS = (101, 102, 103)
 _WSD_SHARE = 0.4
+LENGTHS = {"modern": (300, 500), "classic": (500, 800, 1100)}
 COMPARED_STEPS = 500  # of --modern
 
 
@@ -33,13 +34,11 @@ class Case:
     paths: dict[str, str]  # below DATA
     settings: dict[str, Any]
     classic: dict[str, Any]  # tuned at 800 steps
-    lengths: dict[str, tuple[int, ...]]
 
 
 _FAMILIES = {"train_data_path": "protein/families/train", "valid_data_path": "protein/families/valid"}
 _ALIGNMENTS = {"max_tokens": 2048, "max_length": 64, "msa_shuffle": True, "eval_iters": 56}
 _SMALL = {"num_layers": 2, "hidden_size": 64}
-_LENGTHS = {"modern": (300, 500), "classic": (500, 800, 1100)}
 CASES = {
     "msa": Case(
         "MSA, 2 layers x 64",
@@ -47,7 +46,6 @@ CASES = {
         _FAMILIES,
         _ALIGNMENTS | _SMALL,
         {"lr": 4e-3, "adam_beta1": 0.8, "adam_beta2": 0.95},
-        _LENGTHS,
     ),
     "msa-larger": Case(
         "MSA, 4 layers x 128",
@@ -55,7 +53,6 @@ CASES = {
         _FAMILIES,
         _ALIGNMENTS | {"num_layers": 4, "hidden_size": 128},
         {"lr": 1.6e-3, "adam_beta1": 0.8, "adam_beta2": 0.95},
-        {"modern": (500,), "classic": (800,)},
     ),
     "bert": Case(
         "protein BERT, 2 layers x 64",
@@ -63,7 +60,6 @@ CASES = {
         {"data_path": "protein/uniref.parquet"},
         _SMALL | {"split": "90,10", "seq_length": 128, "micro_batch_size": 16},
         {"lr": 3e-3, "adam_beta2": 0.95},
-        _LENGTHS,
     ),
     "aft": Case(
         "AFT on Shakespeare, 2 layers x 64",
@@ -71,7 +67,6 @@ CASES = {
         {"data_path": "text/shakespeare.txt.gz"},
         _SMALL | {"tokenizer_type": "Character", "split": "9,1", "seq_length": 64, "micro_batch_size": 32},
         {"lr": 9e-3, "adam_beta2": 0.95, "lr_decay_style": "WSD"},
-        _LENGTHS,
     ),
 }
 
@@ -109,7 +104,7 @@ def run_once(case: Case, data: Path, recipe: str, steps: int, seed: int) -> list
 def measure(name: str, data: Path, folder: Path) -> None:
     """The two recipes take turns, so that a machine whose speed drifts treats them alike."""
     case = CASES[name]
-    points = sorted((steps, recipe) for recipe, lengths in case.lengths.items() for steps in lengths)
+    points = sorted((steps, recipe) for recipe, lengths in LENGTHS.items() for steps in lengths)
     for seed, (steps, recipe) in product(SEEDS, points):
         path = folder / f"{name}-{recipe}-{steps}-{seed}.json"
         if not path.exists():
@@ -118,26 +113,24 @@ def measure(name: str, data: Path, folder: Path) -> None:
 
 def read_curve(name: str, recipe: str, folder: Path) -> np.ndarray:
     """`[lengths, seeds, 2]`"""
-    lengths = CASES[name].lengths[recipe]
-    paths = [[folder / f"{name}-{recipe}-{steps}-{seed}.json" for seed in SEEDS] for steps in lengths]
+    paths = [[folder / f"{name}-{recipe}-{steps}-{seed}.json" for seed in SEEDS] for steps in LENGTHS[recipe]]
     return np.array([[json.loads(path.read_text()) for path in row] for row in paths])
 
 
 def describe(name: str, folder: Path) -> str:
-    case = CASES[name]
-    curves = {recipe: read_curve(name, recipe, folder) for recipe in case.lengths}
-    lines = [case.title]
+    curves = {recipe: read_curve(name, recipe, folder) for recipe in LENGTHS}
+    lines = [CASES[name].title]
     for recipe, curve in curves.items():
-        for steps, runs in zip(case.lengths[recipe], curve, strict=True):
+        for steps, runs in zip(LENGTHS[recipe], curve, strict=True):
             loss, seconds = runs.mean(0)
             each = " ".join(f"{one:.4f}" for one in runs[:, 0])
             lines.append(f"  {recipe:8}{steps:6} steps  loss {loss:.4f} ({each})  {seconds:6.1f} s")
 
-    loss, seconds = curves["modern"][case.lengths["modern"].index(COMPARED_STEPS)].mean(0)
+    loss, seconds = curves["modern"][LENGTHS["modern"].index(COMPARED_STEPS)].mean(0)
     losses, times = curves["classic"].mean(1).T
     # Linear in the logarithm of the length, between the two classic runs around that loss.
     steps_needed, seconds_needed = (
-        np.exp(np.interp(-loss, -losses, np.log(one))) for one in (case.lengths["classic"], times)
+        np.exp(np.interp(-loss, -losses, np.log(one))) for one in (LENGTHS["classic"], times)
     )
     bound = "over " if loss < losses.min() else "under " if loss > losses.max() else ""
     lines.append(
@@ -154,7 +147,7 @@ def draw(names: list[str], folder: Path) -> Path:
             curve = read_curve(name, recipe, folder)
             losses, seconds = curve.mean(1).T
             panel.plot(seconds, losses, "o-", color=color, label=label)
-            for steps, place in zip(CASES[name].lengths[recipe], zip(seconds, losses, strict=True), strict=True):
+            for steps, place in zip(LENGTHS[recipe], zip(seconds, losses, strict=True), strict=True):
                 panel.annotate(str(steps), place, (4, 4), textcoords="offset points", fontsize=8, color=color)
         panel.set(title=CASES[name].title, xlabel="seconds of training")
         panel.margins(0.2)
