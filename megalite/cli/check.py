@@ -23,7 +23,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="where the verdicts go too")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="auto takes the GPUs")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="run only the checks whose names start so")
-    text = "after which a check is taken to hang; one that trains gets four times this (default: 60)"
+    text = "after which a check is taken to hang; one that trains gets four times this for each model (default: 60)"
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help=text)
     text = "a folder that all nodes share, for a checkpoint (default: the current one)"
     parser.add_argument("--scratch", type=Path, default=Path(), metavar="FOLDER", help=text)
@@ -68,6 +68,6 @@ def _list_checks(runs: Runs, seconds: float) -> list[Check]:
         Check("kernel dropout", kernels.check_dropout, seconds),
         *(Check(f"layouts {spec.kind}", partial(runs.check_layouts, spec), long) for spec in built_in_specs()),
         Check("save and resume", runs.check_resume, long),
-        Check("compiled", runs.check_compiled, long),
+        Check("compiled", runs.check_compiled, long * len(built_in_specs())),
         Check("speed", runs.check_speed, long),
     ]
