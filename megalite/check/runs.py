@@ -41,6 +41,11 @@ _LARGEST_REPLICA = 8
 _TIMED_STEPS = 10
 
 
+def list_compiled_specs() -> list[ModelSpec]:
+    """A fine-tuned model has the layers of the one that it starts from, so it is not compiled again."""
+    return [spec for spec in built_in_specs() if not spec.fine_tunes]
+
+
 @dataclass(frozen=True)
 class Runs:
     place: str  # the flags that choose the device and the backend
@@ -66,7 +71,7 @@ class Runs:
         """The ranks of a node share the models out, since compiling is slow."""
         device = get_grid().device
         precision = "bf16" if has_bf16(device) else "fp32"
-        specs = [spec for spec in built_in_specs() if not spec.fine_tunes]
+        specs = list_compiled_specs()
         findings = []
         for spec in specs[int(os.environ.get("LOCAL_RANK", 0)) :: int(os.environ.get("LOCAL_WORLD_SIZE", 1))]:
             compiled = self._run_alone(spec, f"--num-layers 2 --{precision} --compile")

@@ -10,7 +10,7 @@ import torch
 
 from megalite.check import kernels, machine
 from megalite.check.runner import Check, Runner
-from megalite.check.runs import Runs
+from megalite.check.runs import Runs, list_compiled_specs
 from megalite.config.command_line import parse_command_line
 from megalite.config.flags import Parser
 from megalite.kernels.device import wants_gpu
@@ -68,6 +68,6 @@ def _list_checks(runs: Runs, seconds: float) -> list[Check]:
         Check("kernel dropout", kernels.check_dropout, seconds),
         *(Check(f"layouts {spec.kind}", partial(runs.check_layouts, spec), long) for spec in built_in_specs()),
         Check("save and resume", runs.check_resume, long),
-        Check("compiled", runs.check_compiled, long * len(built_in_specs())),
+        Check("compiled", runs.check_compiled, long * len(list_compiled_specs())),
         Check("speed", runs.check_speed, long),
     ]
